@@ -1,0 +1,1 @@
+//! The protocols that Hearth speaks.

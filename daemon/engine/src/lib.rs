@@ -1,0 +1,4 @@
+//! Tokens in, tokens out.
+
+pub mod plan;
+pub mod state;

@@ -1,0 +1,112 @@
+//! Arithmetic on one token's row, computed where it is needed instead of being stored.
+
+use std::sync::Arc;
+
+use hearth_plugin::{Function, Pairing};
+
+/// An index into [`Plan::widths`](super::Plan::widths).
+pub type Buffer = usize;
+
+/// A small weight, decoded when the model loads.
+pub type Vector = Arc<[f32]>;
+
+/// Consecutive columns of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct View {
+    /// The buffer.
+    pub buffer: Buffer,
+    /// The first column.
+    pub start: usize,
+    /// The number of columns.
+    pub width: usize,
+}
+
+/// A row of `width` values for each token.
+#[derive(Clone, Debug)]
+pub struct Expr {
+    /// Values in the row.
+    pub width: usize,
+    /// How they are computed.
+    pub term: Term,
+}
+
+/// The ways to compute a row. Each means what the [`Op`](hearth_plugin::Op) of that name means.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "as in the ops")]
+pub enum Term {
+    /// Columns of a buffer, from `start` on.
+    Load {
+        buffer: Buffer,
+        start: usize,
+    },
+    /// In an [`End`](super::End), what the step itself computed.
+    Result,
+    Constant(Vector),
+    /// The weight has `size` values.
+    RmsNorm {
+        x: Box<Expr>,
+        size: usize,
+        epsilon: f32,
+        weight: Option<Vector>,
+    },
+    Slice {
+        x: Box<Expr>,
+        start: usize,
+        len: usize,
+        period: usize,
+    },
+    Apply {
+        x: Box<Expr>,
+        function: Function,
+    },
+    Scale {
+        x: Box<Expr>,
+        factor: f32,
+    },
+    /// Where `b` is narrower, each of its values serves an equal run of `a`.
+    Binary {
+        a: Box<Expr>,
+        b: Box<Expr>,
+        op: Binary,
+    },
+    /// The divisors are already in the frequencies.
+    Rope {
+        x: Box<Expr>,
+        head_size: usize,
+        pairing: Pairing,
+        frequencies: Vector,
+        amplitude: f32,
+    },
+}
+
+/// Element-wise arithmetic on two rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Binary {
+    /// The sum.
+    Add,
+    /// The product.
+    Mul,
+}
+
+impl Expr {
+    /// The expressions that it is computed from.
+    pub fn operands(&self) -> Vec<&Expr> {
+        match &self.term {
+            Term::Load { .. } | Term::Result | Term::Constant(_) => vec![],
+            Term::RmsNorm { x, .. }
+            | Term::Slice { x, .. }
+            | Term::Apply { x, .. }
+            | Term::Scale { x, .. }
+            | Term::Rope { x, .. } => vec![x],
+            Term::Binary { a, b, .. } => vec![a, b],
+        }
+    }
+
+    /// The buffers that it reads, some perhaps twice.
+    pub fn reads(&self) -> Vec<Buffer> {
+        match self.term {
+            Term::Load { buffer, .. } => vec![buffer],
+            _ => self.operands().into_iter().flat_map(Expr::reads).collect(),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! A graph as fused steps over buffers: the form that every device runs.
+//!
+//! Ops on a single row (norms, rotations, element-wise arithmetic) get no step of their own. They become
+//! [`Expr`]essions in the front or the end of a step that has real work to do.
+
+mod expr;
+
+pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
+use hearth_plugin::{Function, Mixing};
+use hearth_quant::{Matrix, Stack};
+
+/// A stretch of a model that takes one row per token and gives one.
+pub struct Plan {
+    /// What to run, in order.
+    pub steps: Vec<Step>,
+    /// The width of each buffer. A buffer holds one row of `f32` for each token and is written once.
+    pub widths: Vec<usize>,
+    /// Where the caller puts the incoming rows.
+    pub input: Buffer,
+    /// Where the outgoing rows end up.
+    pub output: Buffer,
+}
+
+/// Work that a device does in one go.
+pub enum Step {
+    /// An expression that several steps read, or that one needs in memory.
+    Store {
+        /// What to compute.
+        value: Expr,
+        /// Where it goes.
+        out: Buffer,
+    },
+    /// All products with one input.
+    Products {
+        /// The input.
+        x: Expr,
+        /// Each matrix, and what becomes of its product.
+        products: Vec<(Matrix, End)>,
+    },
+    /// See [`hearth_plugin::Attention`].
+    Attention(Attention),
+    /// See [`hearth_plugin::Op::Conv`].
+    Conv(Conv),
+    /// See [`hearth_plugin::DeltaRule`].
+    DeltaRule(DeltaRule),
+    /// See [`hearth_plugin::Op::Experts`].
+    Experts(Experts),
+}
+
+/// What a step does with its result before storing it.
+pub struct End {
+    /// Reads [`Term::Result`] at its own column only, and holds no norm and no rotation.
+    pub value: Expr,
+    /// Where it goes.
+    pub out: Buffer,
+}
+
+/// Appends `k` and `v` to each sequence's rows, then attends.
+#[allow(missing_docs, reason = "as in the op")]
+pub struct Attention {
+    pub q: Expr,
+    pub k: Expr,
+    pub v: Expr,
+    pub head_size: usize,
+    pub scale: f32,
+    pub window: Option<usize>,
+    pub sinks: Option<Vector>,
+    pub out: Buffer,
+}
+
+/// Convolves, and keeps each sequence's last inputs.
+#[allow(missing_docs, reason = "as in the op")]
+pub struct Conv {
+    pub x: View,
+    /// Each channel's taps in turn, the oldest token's first.
+    pub taps: Vector,
+    pub end: End,
+}
+
+/// Updates each sequence's recurrent matrices, and queries them.
+#[allow(missing_docs, reason = "as in the op")]
+pub struct DeltaRule {
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    pub log_decay: View,
+    pub beta: View,
+    pub head_size: usize,
+    pub epsilon: f32,
+    pub out: Buffer,
+}
+
+/// Routes each token and sums its experts.
+#[allow(missing_docs, reason = "as in the op")]
+pub struct Experts {
+    pub x: Expr,
+    pub rank: View,
+    pub weights: View,
+    pub used: usize,
+    pub mixing: Mixing,
+    pub activation: Function,
+    pub gate: Stack,
+    pub up: Stack,
+    pub down: Stack,
+    pub end: End,
+}
+
+impl Step {
+    /// The buffers that it reads, some perhaps twice.
+    pub fn reads(&self) -> Vec<Buffer> {
+        let (exprs, views): (Vec<&Expr>, Vec<&View>) = match self {
+            Step::Store { value, .. } => (vec![value], vec![]),
+            Step::Products { x, products } => (products.iter().map(|(_, end)| &end.value).chain([x]).collect(), vec![]),
+            Step::Attention(step) => (vec![&step.q, &step.k, &step.v], vec![]),
+            Step::Conv(step) => (vec![&step.end.value], vec![&step.x]),
+            Step::DeltaRule(step) => (vec![], vec![&step.q, &step.k, &step.v, &step.log_decay, &step.beta]),
+            Step::Experts(step) => (vec![&step.x, &step.end.value], vec![&step.rank, &step.weights]),
+        };
+        exprs.into_iter().flat_map(Expr::reads).chain(views.into_iter().map(|view| view.buffer)).collect()
+    }
+
+    /// The buffers that it writes.
+    pub fn writes(&self) -> Vec<Buffer> {
+        match self {
+            Step::Store { out, .. }
+            | Step::Attention(Attention { out, .. })
+            | Step::DeltaRule(DeltaRule { out, .. }) => {
+                vec![*out]
+            }
+            Step::Products { products, .. } => products.iter().map(|(_, end)| end.out).collect(),
+            Step::Conv(Conv { end, .. }) | Step::Experts(Experts { end, .. }) => vec![end.out],
+        }
+    }
+}
+
+impl Plan {
+    /// Places the buffers in one area, so that those in use together never overlap. Returns each one's offset and
+    /// the area's size, in values per token: for `n` tokens, a buffer's rows lie together from `n · offset` on.
+    pub fn layout(&self) -> (Vec<usize>, usize) {
+        let mut last_use = vec![0; self.widths.len()];
+        for (index, step) in self.steps.iter().enumerate() {
+            for buffer in step.reads().into_iter().chain(step.writes()) {
+                last_use[buffer] = index;
+            }
+        }
+        last_use[self.output] = usize::MAX;
+
+        let size = |buffer: Buffer| self.widths[buffer].next_multiple_of(16);
+        let mut offsets = vec![0; self.widths.len()];
+        let (mut live, mut total) = (vec![self.input], size(self.input));
+        for (index, step) in self.steps.iter().enumerate() {
+            live.retain(|&buffer| last_use[buffer] >= index);
+            for buffer in step.writes() {
+                let (mut at, mut place) = (0, 0);
+                while place < live.len() && offsets[live[place]] < at + size(buffer) {
+                    at = offsets[live[place]] + size(live[place]);
+                    place += 1;
+                }
+                offsets[buffer] = at;
+                live.insert(place, buffer);
+                total = total.max(at + size(buffer));
+            }
+        }
+        (offsets, total)
+    }
+}

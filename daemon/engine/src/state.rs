@@ -1,0 +1,48 @@
+//! What a model remembers of a sequence, in pieces that can be shared, copied and saved without knowing the model.
+
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+/// Tokens in a page.
+pub const PAGE: usize = 256;
+
+/// The two kinds of [`Region`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The rows of [`PAGE`] consecutive tokens, for all layers. Rows that are written never change.
+    Page,
+    /// All state of fixed size, as of one position.
+    Block,
+}
+
+/// A piece of state. It lies in RAM for the layers that the CPU runs and on the card for the others, and is freed
+/// when dropped.
+pub struct Region {
+    host: MmapRaw,
+}
+
+impl Region {
+    pub(crate) fn new(host_bytes: usize) -> std::io::Result<Region> {
+        Ok(Region { host: MmapOptions::new().len(host_bytes).map_anon()?.into() })
+    }
+
+    /// The part in RAM: page-aligned, and zero at first.
+    pub(crate) fn host(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.host.as_mut_ptr(), self.host.len())
+    }
+}
+
+/// One sequence's share of a step.
+pub struct Part<'a> {
+    /// The new tokens; at least one.
+    pub tokens: &'a [u32],
+    /// The position of the first of them.
+    pub start: usize,
+    /// Pages for all positions up to the last new token. No other sequence writes to those that get new rows.
+    pub pages: &'a [Arc<Region>],
+    /// The fixed state as of `start`, which the step advances.
+    pub block: &'a mut Region,
+    /// How many of the last tokens need logits.
+    pub outputs: usize,
+}

@@ -1,0 +1,1 @@
+//! GGUF files, plugins, the model folder and downloads.

@@ -1,0 +1,1 @@
+//! GPU kernels, their compiler and the drivers.

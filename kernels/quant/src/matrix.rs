@@ -1,0 +1,59 @@
+//! Views of stored weights. They share the file's mapping and copy nothing.
+
+use bytes::Bytes;
+
+use crate::Format;
+
+/// Consecutive rows of `cols` values. A product with it gives one value for each row.
+#[derive(Clone)]
+pub struct Matrix {
+    /// How the values are stored.
+    pub format: Format,
+    /// Values in a row.
+    pub cols: usize,
+    /// The number of rows.
+    pub rows: usize,
+    /// Exactly the rows' bytes.
+    pub data: Bytes,
+}
+
+impl Matrix {
+    /// Bytes in a row.
+    pub fn row_bytes(&self) -> usize {
+        self.format.bytes(self.cols)
+    }
+
+    /// The bytes of one row.
+    pub fn row(&self, index: usize) -> &[u8] {
+        &self.data[index * self.row_bytes()..][..self.row_bytes()]
+    }
+}
+
+/// Matrices of one shape, one for each expert.
+#[derive(Clone)]
+pub struct Stack {
+    /// How the values are stored.
+    pub format: Format,
+    /// Values in a row.
+    pub cols: usize,
+    /// Rows in a matrix.
+    pub rows: usize,
+    /// The number of matrices.
+    pub count: usize,
+    /// Bytes from one matrix to the next: more than a matrix where two stacks interleave.
+    pub stride: usize,
+    /// From the first matrix's first byte to the last one's last.
+    pub data: Bytes,
+}
+
+impl Stack {
+    /// Bytes in a matrix.
+    pub fn matrix_bytes(&self) -> usize {
+        self.rows * self.format.bytes(self.cols)
+    }
+
+    /// The bytes of one matrix.
+    pub fn matrix(&self, index: usize) -> &[u8] {
+        &self.data[index * self.stride..][..self.matrix_bytes()]
+    }
+}

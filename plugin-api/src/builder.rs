@@ -1,0 +1,118 @@
+//! Writes a [`Graph`] as ordinary expressions. The daemon checks all shapes when it loads the result.
+
+use std::cell::RefCell;
+use std::ops::{Add, Mul};
+
+use crate::{Attention, DeltaRule, Experts, Function, Graph, Id, Op, Rope, Weight};
+
+/// Collects ops in the order in which they are written.
+#[derive(Default)]
+pub struct Builder {
+    ops: RefCell<Vec<Op>>,
+}
+
+/// An op's result. `+` and `*` work between values, and `*` with a number too.
+#[derive(Clone, Copy)]
+pub struct Value<'g> {
+    builder: &'g Builder,
+    id: Id,
+}
+
+impl Builder {
+    /// The token's row of `table`. A graph begins with it.
+    pub fn embed(&self, table: Weight) -> Value<'_> {
+        self.push(Op::Embed { table })
+    }
+
+    /// All values of `weight`, the same for every token.
+    pub fn constant(&self, weight: Weight) -> Value<'_> {
+        self.push(Op::Constant { weight })
+    }
+
+    /// The graph that ends in `logits`; see [`Graph`] for the other two.
+    pub fn finish(&self, logits: Value, context: usize, ignored: Vec<String>) -> Graph {
+        Graph { ops: self.ops.borrow()[..=logits.id].to_vec(), context, ignored }
+    }
+
+    fn push(&self, op: Op) -> Value<'_> {
+        let mut ops = self.ops.borrow_mut();
+        ops.push(op);
+        Value { builder: self, id: ops.len() - 1 }
+    }
+}
+
+impl<'g> Value<'g> {
+    /// See [`Op::Linear`].
+    pub fn linear(self, weight: Weight) -> Self {
+        self.builder.push(Op::Linear { x: self.id, weight })
+    }
+
+    /// See [`Op::RmsNorm`].
+    pub fn rms_norm(self, size: usize, weight: impl Into<Option<Weight>>, epsilon: f32) -> Self {
+        self.builder.push(Op::RmsNorm { x: self.id, size, epsilon, weight: weight.into() })
+    }
+
+    /// The values in `range` of each run of `period`.
+    pub fn slice(self, range: std::ops::Range<usize>, period: usize) -> Self {
+        self.builder.push(Op::Slice { x: self.id, start: range.start, len: range.len(), period })
+    }
+
+    /// See [`Op::Apply`].
+    pub fn apply(self, function: Function) -> Self {
+        self.builder.push(Op::Apply { x: self.id, function })
+    }
+
+    /// Adds `bias`, where there is one.
+    pub fn bias(self, bias: impl Into<Option<Weight>>) -> Self {
+        bias.into().map_or(self, |bias| self + self.builder.constant(bias))
+    }
+
+    /// See [`Rope`].
+    pub fn rope(self, with: Rope) -> Self {
+        self.builder.push(Op::Rope { x: self.id, with })
+    }
+
+    /// Attends with these queries; see [`Attention`].
+    pub fn attend(self, k: Self, v: Self, with: Attention) -> Self {
+        self.builder.push(Op::Attention { q: self.id, k: k.id, v: v.id, with })
+    }
+
+    /// See [`Op::Conv`].
+    pub fn conv(self, taps: Weight) -> Self {
+        self.builder.push(Op::Conv { x: self.id, taps })
+    }
+
+    /// Queries the recurrent matrix; see [`DeltaRule`].
+    pub fn delta_rule(self, k: Self, v: Self, log_decay: Self, beta: Self, with: DeltaRule) -> Self {
+        self.builder.push(Op::DeltaRule { q: self.id, k: k.id, v: v.id, log_decay: log_decay.id, beta: beta.id, with })
+    }
+
+    /// See [`Op::Experts`].
+    pub fn experts(self, rank: Self, weights: Self, with: Experts) -> Self {
+        self.builder.push(Op::Experts { x: self.id, rank: rank.id, weights: weights.id, with })
+    }
+}
+
+impl Add for Value<'_> {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.builder.push(Op::Add { a: self.id, b: other.id })
+    }
+}
+
+impl Mul for Value<'_> {
+    type Output = Self;
+
+    fn mul(self, other: Self) -> Self {
+        self.builder.push(Op::Mul { a: self.id, b: other.id })
+    }
+}
+
+impl Mul<f32> for Value<'_> {
+    type Output = Self;
+
+    fn mul(self, factor: f32) -> Self {
+        if factor == 1.0 { self } else { self.builder.push(Op::Scale { x: self.id, factor }) }
+    }
+}

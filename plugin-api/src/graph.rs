@@ -1,0 +1,212 @@
+//! A model as data: a list of ops, each of which gives one row of `f32` values per token.
+//!
+//! The set grows only by addition. A new field is left out of the wire form while it has its default, and unknown
+//! fields are refused, so an older daemon names what it lacks instead of computing something else.
+
+use serde::{Deserialize, Serialize};
+
+/// The position of an op in [`Graph::ops`], standing for its result.
+pub type Id = usize;
+
+/// A model's computation, from token ids to logits.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Graph {
+    /// Each op reads earlier ones only. The first is the embedding and the last gives the logits.
+    pub ops: Vec<Op>,
+    /// The longest sequence that the model was trained for.
+    pub context: usize,
+    /// Tensors that are left out on purpose. Any other unused tensor is an error.
+    pub ignored: Vec<String>,
+}
+
+/// A tensor of the file, or some rows of each of its matrices.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Weight {
+    /// The tensor's name.
+    pub tensor: String,
+    /// The rows that are meant, where not all are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows: Option<std::ops::Range<usize>>,
+}
+
+impl Weight {
+    /// A part of a tensor that stacks several matrices, such as gate and up.
+    pub fn rows(&self, rows: std::ops::Range<usize>) -> Weight {
+        Weight { tensor: self.tensor.clone(), rows: Some(rows) }
+    }
+}
+
+/// One operation on each token's row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[allow(missing_docs, reason = "each variant's formula names its fields")]
+pub enum Op {
+    /// The token's row of `table`.
+    Embed { table: Weight },
+    /// All values of `weight`, the same for every token.
+    Constant { weight: Weight },
+    /// `weight · x`.
+    Linear { x: Id, weight: Weight },
+    /// `x / √(mean(x²) + epsilon)` over each run of `size` values, times `weight`, which repeats to fill the row.
+    RmsNorm { x: Id, size: usize, epsilon: f32, weight: Option<Weight> },
+    /// Of each run of `period` values, the `len` that begin at `start`.
+    Slice { x: Id, start: usize, len: usize, period: usize },
+    /// `function(x)`.
+    Apply { x: Id, function: Function },
+    /// `factor · x`.
+    Scale { x: Id, factor: f32 },
+    /// `a + b`. Where `b` is narrower, each of its values serves an equal run of `a`.
+    Add { a: Id, b: Id },
+    /// `a ⊙ b`, with `b` spread as for [`Op::Add`].
+    Mul { a: Id, b: Id },
+    /// Rotary position embedding.
+    Rope { x: Id, with: Rope },
+    /// Causal attention over the sequence so far.
+    Attention { q: Id, k: Id, v: Id, with: Attention },
+    /// A causal convolution of each channel with its row of `taps`. The last tap meets the current token.
+    Conv { x: Id, taps: Weight },
+    /// Linear attention by the gated delta rule.
+    DeltaRule { q: Id, k: Id, v: Id, log_decay: Id, beta: Id, with: DeltaRule },
+    /// The experts with the highest `rank` (the first of equals), applied to `x` and summed by their `weights`.
+    Experts { x: Id, rank: Id, weights: Id, with: Experts },
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Function {
+    /// `1 / (1 + e⁻ˣ)`.
+    Sigmoid,
+    /// `x · σ(x)`.
+    Silu,
+    /// GELU by its tanh approximation.
+    Gelu,
+    /// `ln(1 + eˣ)`.
+    Softplus,
+    /// The hyperbolic tangent.
+    Tanh,
+}
+
+/// Turns pairs of values in each head by angles that grow with the token's position.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rope {
+    /// Values in a head. The first `2 · frequencies.len()` of them turn.
+    pub head_size: usize,
+    /// Which values form a pair.
+    pub pairing: Pairing,
+    /// Radians per position, for each pair.
+    pub frequencies: Vec<f32>,
+    /// A divisor for each frequency.
+    pub divisors: Option<Weight>,
+    /// A factor on the turned values.
+    pub amplitude: f32,
+}
+
+/// The two values that form pair `i` of `n`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pairing {
+    /// `i` and `i + n`.
+    Halves,
+    /// `2i` and `2i + 1`.
+    Neighbours,
+}
+
+/// Softmax attention. Query head `h` reads key head `h / (heads / kv_heads)`; keys and values have one size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attention {
+    /// Values in a head.
+    pub head_size: usize,
+    /// The factor on the scores.
+    pub scale: f32,
+    /// How many tokens a query sees, itself included, where not all.
+    pub window: Option<usize>,
+    /// For each query head, an unscaled score that joins the softmax and has no value.
+    pub sinks: Option<Weight>,
+}
+
+/// Per value head `h`, with key head `h % key_heads` and a matrix `S` that starts at zero:
+/// `S ← exp(log_decay) · S`; `S ← S + beta · k · (v − Sᵀk)ᵀ`; the result is `Sᵀq / √head_size`.
+/// First `q` and `k` are divided, per head, by `√(Σ squares + epsilon)`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeltaRule {
+    /// Values in a head of `q`, `k` and `v`. `log_decay` and `beta` have one value for each value head.
+    pub head_size: usize,
+    /// Keeps the division of `q` and `k` finite.
+    pub epsilon: f32,
+}
+
+/// Routed experts, each `down · (activation(gate · x) ⊙ up · x)`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Experts {
+    /// How many a token uses.
+    pub used: usize,
+    /// How the chosen experts' weights become factors.
+    pub mixing: Mixing,
+    /// The function on the gate.
+    pub activation: Function,
+    /// `[width, hidden, experts]`.
+    pub gate: Weight,
+    /// `[width, hidden, experts]`.
+    pub up: Weight,
+    /// `[hidden, width, experts]`.
+    pub down: Weight,
+}
+
+/// How the chosen experts' weights become factors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mixing {
+    /// A softmax over the chosen ones.
+    Softmax,
+    /// Divided by their sum.
+    Normalized,
+    /// As they are.
+    Plain,
+}
+
+/// What an op remembers of a sequence. It follows from the op, so a plugin cannot declare it wrongly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Rows that grow with the sequence.
+    Rows,
+    /// The rows of only this many last tokens.
+    Ring(usize),
+    /// A block of fixed size, which cannot be rewound.
+    Fixed,
+}
+
+impl Op {
+    /// The results that it reads.
+    pub fn inputs(&self) -> Vec<Id> {
+        match *self {
+            Op::Embed { .. } | Op::Constant { .. } => vec![],
+            Op::Linear { x, .. }
+            | Op::RmsNorm { x, .. }
+            | Op::Slice { x, .. }
+            | Op::Apply { x, .. }
+            | Op::Scale { x, .. }
+            | Op::Rope { x, .. }
+            | Op::Conv { x, .. } => vec![x],
+            Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
+            Op::Attention { q, k, v, .. } => vec![q, k, v],
+            Op::DeltaRule { q, k, v, log_decay, beta, .. } => vec![q, k, v, log_decay, beta],
+            Op::Experts { x, rank, weights, .. } => vec![x, rank, weights],
+        }
+    }
+
+    /// What it keeps from token to token.
+    pub fn state(&self) -> Option<State> {
+        match self {
+            Op::Attention { with, .. } => Some(with.window.map_or(State::Rows, State::Ring)),
+            Op::Conv { .. } | Op::DeltaRule { .. } => Some(State::Fixed),
+            _ => None,
+        }
+    }
+}
