@@ -1,0 +1,39 @@
+"""Fixtures that run the built `hearth`: target/debug/hearth, or the binary in $HEARTH_BIN.
+
+def test_health(serve):
+    daemon = serve(models=[path], flags=["--threads", 1], config='keep_alive = "1m"')
+    assert daemon.tcp.get("/health").status == 200
+"""
+
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from harness import BINARY, Daemon
+
+Serve = Callable[..., Daemon]
+
+
+def daemons() -> Iterator[Serve]:
+    """Makes daemons from the arguments of `Daemon`, running unless `start=False`, and cleans up after them."""
+    assert BINARY.exists(), f"{BINARY} is missing: run `cargo build`"
+    made: list[Daemon] = []
+    # pytest's own temporary paths can be too long for a socket's address.
+    with tempfile.TemporaryDirectory(prefix="hearth-") as root:
+
+        def make(*args: Any, start: bool = True, **options: Any) -> Daemon:
+            made.append(Daemon(Path(root, str(len(made))), *args, **options))
+            return made[-1].start() if start else made[-1]
+
+        yield make
+        for daemon in made:
+            if daemon.process:
+                daemon.stop(signal.SIGKILL)
+                print(daemon.log)
+
+
+serve = pytest.fixture(daemons, name="serve")
+serve_module = pytest.fixture(daemons, name="serve_module", scope="module")
