@@ -1,7 +1,15 @@
-//! Block formats and their reference decoders.
+//! Block formats, their plain decoders, and the plain reference for every kernel.
 
+mod codec;
 mod format;
 mod matrix;
+mod ops;
+pub mod random;
+pub mod reference;
+pub mod tables;
 
+pub use codec::encode_q8_0;
 pub use format::Format;
 pub use matrix::{Matrix, Stack};
+pub use ops::{Delta, Function, Heads, Mixing, Route};
+pub use reference::Check;

@@ -56,4 +56,9 @@ impl Stack {
     pub fn matrix(&self, index: usize) -> &[u8] {
         &self.data[index * self.stride..][..self.matrix_bytes()]
     }
+
+    /// One matrix, as a view of its own.
+    pub fn get(&self, index: usize) -> Matrix {
+        Matrix { format: self.format, cols: self.cols, rows: self.rows, data: self.data.slice_ref(self.matrix(index)) }
+    }
 }
