@@ -4,9 +4,11 @@
 //! writes with a [`Builder`]. It holds no kernel and no memory.
 
 mod builder;
+mod dialect;
 mod graph;
 mod header;
 
 pub use builder::{Builder, Value};
+pub use dialect::{CallForm, Calls, Dialect, Encoding, Sampling, Tags, Thinking, Words};
 pub use graph::{Attention, DeltaRule, Experts, Function, Graph, Id, Mixing, Op, Pairing, Rope, State, Weight};
 pub use header::{Header, Meta, TensorInfo};
