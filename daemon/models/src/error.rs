@@ -1,0 +1,33 @@
+//! What can go wrong with a model. Each message names the file, and is complete without a chain of sources.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A result of this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to find, read, describe or fetch a model.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message shows its fields")]
+pub enum Error {
+    /// The system refused to read or write a file.
+    #[error("{path}: {cause}")]
+    Io { path: PathBuf, cause: io::Error },
+    /// A file's contents are damaged, or of a kind that Hearth does not read.
+    #[error("{path}: {reason}")]
+    BadFile { path: PathBuf, reason: String },
+    /// See [`Gguf::intact`](crate::Gguf::intact).
+    #[error("{path} was truncated or overwritten, or became unreadable, while it was loaded")]
+    Changed { path: PathBuf },
+}
+
+impl Error {
+    /// For `map_err`.
+    pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Error {
+        move |cause| Error::Io { path: path.into(), cause }
+    }
+
+    pub(crate) fn bad_file(path: &Path, reason: impl ToString) -> Error {
+        Error::BadFile { path: path.into(), reason: reason.to_string() }
+    }
+}
