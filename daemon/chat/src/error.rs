@@ -1,0 +1,40 @@
+//! Why a request is refused, or fails.
+
+/// The result of this crate's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a request is refused, or fails. The messages are written for the client.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// No model has this name (HTTP 404).
+    #[error("there is no model named {name:?}; the models are {known:?}")]
+    UnknownModel {
+        /// The name asked for.
+        name: String,
+        /// The names there are.
+        known: Vec<String>,
+    },
+    /// The prompt leaves no room for a reply (400). Coding agents recognise this wording, and compact.
+    #[error("prompt is too long: {prompt} tokens > {maximum} maximum")]
+    Overflow {
+        /// Tokens in the prompt.
+        prompt: usize,
+        /// The most that a prompt may have.
+        maximum: usize,
+    },
+    /// The request is at fault: a bad setting or schema, or messages that the template refuses (400).
+    #[error("{0}")]
+    Invalid(String),
+    /// The model's file cannot be served, and trying again will not help (400, since clients retry a 500).
+    #[error("{0}")]
+    Model(String),
+    /// Too many requests are waiting (429).
+    #[error("too many requests are waiting; try again shortly")]
+    QueueFull,
+    /// The service is stopping, or must restart (503).
+    #[error("{0}")]
+    Unavailable(String),
+    /// The engine failed (500).
+    #[error("{0}")]
+    Engine(String),
+}
