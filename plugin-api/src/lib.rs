@@ -1,14 +1,54 @@
 //! The interface between Hearth and a model family.
 //!
 //! A plugin describes and the daemon runs: given a file's [`Header`], a plugin returns a [`Graph`], which it
-//! writes with a [`Builder`]. It holds no kernel and no memory.
+//! writes with a [`Builder`], and a [`Dialect`]. It holds no kernel and no memory. To write one, implement
+//! [`Family`] and call [`export!`].
 
+pub mod abi;
+mod blocks;
 mod builder;
 mod dialect;
 mod graph;
 mod header;
+mod import;
+mod rope;
 
+pub use blocks::{Heads, Moe, Trunk};
 pub use builder::{Builder, Value};
 pub use dialect::{CallForm, Calls, Dialect, Encoding, Sampling, Tags, Thinking, Words};
 pub use graph::{Attention, DeltaRule, Experts, Function, Graph, Id, Mixing, Op, Pairing, Rope, State, Weight};
-pub use header::{Header, Meta, TensorInfo};
+pub use header::{FromMeta, Header, Layer, Meta, TensorInfo};
+pub use import::{Checkpoint, Import, Pick, Source};
+
+/// Why a file cannot be described, in words for the user.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+/// A result of this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns an [`Error`] with this formatted message.
+#[macro_export]
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::Error(format!($($message)*))) };
+}
+
+/// A model family.
+pub trait Family {
+    /// The plugin's name in messages.
+    const NAME: &str;
+    /// The values of `general.architecture` that it serves.
+    const ARCHITECTURES: &[&str];
+
+    /// What a file's model computes.
+    fn graph(header: &Header) -> Result<Graph>;
+
+    /// How a file's model converses.
+    fn dialect(header: &Header) -> Dialect;
+
+    /// How to make a GGUF file of a checkpoint, or `None` if it is not one that this family imports.
+    fn import(_checkpoint: &Checkpoint) -> Result<Option<Import>> {
+        Ok(None)
+    }
+}

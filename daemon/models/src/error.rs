@@ -19,6 +19,15 @@ pub enum Error {
     /// See [`Gguf::intact`](crate::Gguf::intact).
     #[error("{path} was truncated or overwritten, or became unreadable, while it was loaded")]
     Changed { path: PathBuf },
+    /// No plugin serves a file.
+    #[error("no plugin serves the architecture {name:?} (known: {known}){refused}")]
+    UnknownArchitecture { name: String, known: String, refused: String },
+    /// A library was not loaded.
+    #[error("the plugin {path} is refused: {reason}")]
+    PluginRefused { path: PathBuf, reason: String },
+    /// A plugin found fault with a file, panicked, or answered in terms that this version lacks.
+    #[error("plugin {name}: {reason}")]
+    Plugin { name: &'static str, reason: String },
 }
 
 impl Error {

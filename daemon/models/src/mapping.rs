@@ -29,6 +29,11 @@ impl Stamp {
     }
 }
 
+/// Opens a file, but not a named pipe, which would block.
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
+    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("not a regular file")) }
+}
+
 /// A whole file in memory.
 pub(crate) struct Mapping {
     pub path: PathBuf,
@@ -51,11 +56,7 @@ impl AsRef<[u8]> for Shared {
 impl Mapping {
     pub fn open(path: &Path) -> Result<Arc<Mapping>> {
         let open = || {
-            // Opening a named pipe would block.
-            if !path.metadata()?.is_file() {
-                return Err(io::Error::other("not a regular file"));
-            }
-            let file = File::open(path)?;
+            let file = open_regular(path)?;
             let stamp = Stamp::of(file.metadata())?;
             // SAFETY: another program can change the bytes. Every pattern of them is a valid weight, sizes are copied
             // out before they are checked, and `intact` reports the change.

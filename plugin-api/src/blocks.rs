@@ -1,0 +1,165 @@
+//! The blocks that most families have in common, under GGUF's usual keys and tensor names.
+
+use crate::{Attention, Experts, Function, Header, Layer, Mixing, Result, Value, Weight, refuse};
+
+/// Far above any model's, and low enough that a corrupt file cannot ask for much memory.
+const MAX_HEAD_SIZE: usize = 4096;
+
+/// What every decoder has around its layers.
+pub struct Trunk {
+    /// The number of layers, without draft layers.
+    pub layers: usize,
+    /// Values in the residual stream.
+    pub width: usize,
+    /// The longest sequence that the model was trained for.
+    pub context: usize,
+    /// The epsilon of its norms.
+    pub epsilon: f32,
+    /// The token table.
+    pub embedding: Weight,
+    /// The norm before the head.
+    pub output_norm: Weight,
+    /// The head: the token table again, where the two are tied.
+    pub output: Weight,
+    /// The tensors of the draft (multi-token prediction) layers, which follow the others.
+    pub draft_tensors: Vec<String>,
+}
+
+impl Trunk {
+    /// Reads it from a file.
+    pub fn read(header: &Header) -> Result<Trunk> {
+        let (blocks, drafts) = (header.size("block_count")?, header.get_or("nextn_predict_layers", 0)?);
+        if drafts >= blocks || blocks > header.tensors.len() {
+            let tensors = header.tensors.len();
+            refuse!("block_count is {blocks}, with {drafts} draft layers, in a file of {tensors} tensors");
+        }
+        let width = header.size("embedding_length")?;
+        let vocabulary = header.tensors.get("token_embd.weight").and_then(|table| table.shape.get(1).copied());
+        let table = [width, vocabulary.unwrap_or(1)];
+        let embedding = header.weight("token_embd", table)?;
+        Ok(Trunk {
+            layers: blocks - drafts,
+            width,
+            context: header.size("context_length")?,
+            epsilon: header.get("attention.layer_norm_rms_epsilon")?,
+            output_norm: header.weight("output_norm", [width])?,
+            output: header.optional_weight("output", table)?.unwrap_or_else(|| embedding.clone()),
+            embedding,
+            draft_tensors: (blocks - drafts..blocks).flat_map(|index| header.layer(index).names()).collect(),
+        })
+    }
+
+    /// The RMS norm of the residual stream by a layer's weight `name`.
+    pub fn norm<'g>(&self, layer: &Layer, name: &str, x: Value<'g>) -> Result<Value<'g>> {
+        Ok(x.rms_norm(self.width, layer.weight(name, [self.width])?, self.epsilon))
+    }
+
+    /// The final norm and the head.
+    pub fn logits<'g>(&self, x: Value<'g>) -> Value<'g> {
+        x.rms_norm(self.width, self.output_norm.clone(), self.epsilon).linear(self.output.clone())
+    }
+}
+
+/// The heads of grouped-query attention.
+#[derive(Clone, Copy)]
+pub struct Heads {
+    /// Query heads.
+    pub count: usize,
+    /// Key and value heads.
+    pub kv_count: usize,
+    /// Values in a head.
+    pub size: usize,
+}
+
+impl Heads {
+    /// Reads them from a file.
+    pub fn read(header: &Header) -> Result<Heads> {
+        let count = header.size("attention.head_count")?;
+        let kv_count = header.size_or("attention.head_count_kv", count)?;
+        let size = header.size_or("attention.key_length", header.size("embedding_length")? / count)?;
+        let value_size = header.size_or("attention.value_length", size)?;
+        if count % kv_count != 0 || size > MAX_HEAD_SIZE || value_size != size {
+            refuse!("{count} heads on {kv_count}, with keys of {size} and values of {value_size}, are not supported");
+        }
+        Ok(Heads { count, kv_count, size })
+    }
+
+    /// Values in all query heads.
+    pub fn width(&self) -> usize {
+        self.count * self.size
+    }
+
+    /// Full attention with the usual scale.
+    pub fn attention(&self) -> Attention {
+        Attention { head_size: self.size, scale: (self.size as f32).sqrt().recip(), window: None, sinks: None }
+    }
+
+    /// Queries, keys and values by `attn_q`, `attn_k` and `attn_v`, or by the three stacked as `attn_qkv`.
+    /// `shape` is that of `attn_q`.
+    pub fn project<'g>(&self, layer: &Layer, x: Value<'g>, shape: [usize; 2]) -> Result<[Value<'g>; 3]> {
+        let ([width, q], kv) = (shape, self.kv_count * self.size);
+        let all = q + 2 * kv;
+        if layer.optional_weight("attn_qkv", [width, all])?.is_some() {
+            let qkv = layer.linear("attn_qkv", x, [width, all])?;
+            return Ok([0..q, q..q + kv, q + kv..all].map(|part| qkv.slice(part, all)));
+        }
+        let q = layer.linear("attn_q", x, shape)?;
+        Ok([q, layer.linear("attn_k", x, [width, kv])?, layer.linear("attn_v", x, [width, kv])?])
+    }
+}
+
+/// Routed SwiGLU experts, of which a token uses those with the highest router logits, mixed by a softmax over these.
+/// That equals a softmax over all whose chosen terms are divided by their sum.
+#[derive(Clone, Copy)]
+pub struct Moe {
+    /// Experts in a layer.
+    pub count: usize,
+    /// How many a token uses.
+    pub used: usize,
+    /// Values inside an expert.
+    pub hidden: usize,
+}
+
+impl Moe {
+    /// Reads it from a file that has experts.
+    pub fn read(header: &Header) -> Result<Option<Moe>> {
+        let count @ 1.. = header.get_or("expert_count", 0_usize)? else { return Ok(None) };
+        let used = header.size("expert_used_count")?;
+        if used > count {
+            refuse!("expert_used_count is {used}, of {count} experts");
+        }
+        let hidden = match header.get_or("expert_feed_forward_length", 0)? {
+            0 => header.size("feed_forward_length")?,
+            hidden => hidden,
+        };
+        Ok(Some(Moe { count, used, hidden }))
+    }
+
+    /// Applies a layer's router and experts to `x`, of `width` values. Gate and up may be stacked, gate first.
+    pub fn apply<'g>(&self, layer: &Layer, x: Value<'g>, width: usize) -> Result<Value<'g>> {
+        let Moe { count, used, hidden } = *self;
+        let inward = |name| layer.weight(name, [width, hidden, count]);
+        let (gate, up) = match layer.optional_weight("ffn_gate_up_exps", [width, 2 * hidden, count])? {
+            Some(both) => (both.rows(0..hidden), both.rows(hidden..2 * hidden)),
+            None => (inward("ffn_gate_exps")?, inward("ffn_up_exps")?),
+        };
+        let down = layer.weight("ffn_down_exps", [hidden, width, count])?;
+        let logits = layer.linear("ffn_gate_inp", x, [width, count])?;
+        let experts = Experts { used, mixing: Mixing::Softmax, activation: Function::Silu, gate, up, down };
+        Ok(x.experts(logits, logits, experts))
+    }
+}
+
+impl Layer<'_> {
+    /// `weight · x`, plus the bias of the same name where there is one. `shape` is `[in, out]`.
+    pub fn linear<'g>(&self, name: &str, x: Value<'g>, shape: [usize; 2]) -> Result<Value<'g>> {
+        Ok(x.linear(self.weight(name, shape)?).bias(self.bias(name, shape[1])?))
+    }
+
+    /// `down · (silu(gate · x) ⊙ up · x)` by `ffn_gate`, `ffn_up` and `ffn_down`, each followed by `suffix`.
+    pub fn swiglu<'g>(&self, suffix: &str, x: Value<'g>, [width, hidden]: [usize; 2]) -> Result<Value<'g>> {
+        let gate = self.linear(&format!("ffn_gate{suffix}"), x, [width, hidden])?;
+        let up = self.linear(&format!("ffn_up{suffix}"), x, [width, hidden])?;
+        self.linear(&format!("ffn_down{suffix}"), gate.apply(Function::Silu) * up, [hidden, width])
+    }
+}

@@ -1,0 +1,40 @@
+//! Tiny models with random weights, and what transformers computes from them. See README.md.
+//!
+//! As a dev-dependency, this crate also has the plugins built, so that `Plugins::load(&[])` finds them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hearth_models::{Model, Plugins};
+use serde::Deserialize;
+
+/// The fixtures: one for each architecture, and `mixtral`, which is `llama` with experts.
+pub const NAMES: [&str; 7] = ["qwen35moe", "qwen35", "qwen3moe", "qwen3", "llama", "mixtral", "granitemoe"];
+
+/// What transformers computes in `f32`.
+#[derive(Deserialize)]
+pub struct Expected {
+    /// Token ids, to be fed as they are.
+    pub prompt: Vec<u32>,
+    /// The likeliest tokens that follow.
+    pub greedy: Vec<u32>,
+    /// The best tokens after each token of `prompt` and `greedy` but the last, best first.
+    pub top_ids: Vec<Vec<u32>>,
+    /// Their log-probabilities.
+    pub top_logprobs: Vec<Vec<f32>>,
+}
+
+/// The GGUF file of a fixture.
+pub fn path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.gguf"))
+}
+
+/// A fixture, opened.
+pub fn model(name: &str) -> Arc<Model> {
+    Arc::new(Model::open(name, path(name), &Plugins::load(&[])).unwrap_or_else(|error| panic!("{error}")))
+}
+
+/// A fixture's results.
+pub fn expected(name: &str) -> Expected {
+    serde_json::from_slice(&std::fs::read(path(name).with_extension("json")).unwrap()).unwrap()
+}
