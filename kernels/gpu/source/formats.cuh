@@ -1,0 +1,360 @@
+// The decoders of stored weights: one struct for each `Format`, and the only place on the card that knows its layout.
+//
+// A block format has the constants of `Blocks` and `Group decode(const u8* blocks, int g)`, which gives the g-th run of
+// 32 values from a block on. A float format has `Eight decode(const u8* values, int i)` for the i-th run of 8. Neither
+// reads outside the aligned words that hold its block, and neither branches on a lane's index.
+#pragma once
+#include "tables.cuh"
+
+// Value i is scale[i / 16] · (signed byte i of q) − min[i / 16].
+struct Group {
+    int q[8];
+    float scale[2], min[2];
+};
+
+struct Eight {
+    float x[8];
+};
+
+enum Traits { PLAIN = 0, WITH_MIN = 1, WITH_HALVES = 2 };
+
+template <int LEN, int SIZE, int TRAITS = PLAIN> struct Blocks {
+    static constexpr int VALUES = LEN, BYTES = SIZE;
+    static constexpr bool IS_FLOAT = LEN == 1;
+    // Without it, min is zero. With it, q is never negative.
+    static constexpr bool HAS_MIN = TRAITS & WITH_MIN;
+    // Whether the two halves of a group can differ in scale or min.
+    static constexpr bool HAS_HALVES = TRAITS & WITH_HALVES;
+
+    // Bytes that hold `len` values, a whole number of blocks.
+    static constexpr int bytes(int len) { return len / LEN * SIZE; }
+    static DEVICE const u8* block_of(const u8* blocks, u32 g) { return blocks + g / (LEN / 32) * SIZE; }
+};
+
+namespace bits {
+
+constexpr u32 EACH = 0x01010101;
+
+template <int N> struct Words {
+    u32 w[N];
+    DEVICE u32 operator[](int i) const { return w[i]; }
+};
+
+// N words at a multiple of ALIGN bytes.
+template <int N, int ALIGN> DEVICE Words<N> load(const u8* p) {
+    Words<N> out;
+    UNROLL for (int i = 0; i < N; i += ALIGN / 4) {
+        if constexpr (ALIGN == 16) {
+            uint4 v = *(const uint4*)(p + 4 * i);
+            out.w[i] = v.x, out.w[i + 1] = v.y, out.w[i + 2] = v.z, out.w[i + 3] = v.w;
+        } else if constexpr (ALIGN == 8) {
+            uint2 v = *(const uint2*)(p + 4 * i);
+            out.w[i] = v.x, out.w[i + 1] = v.y;
+        } else {
+            out.w[i] = *(const u32*)(p + 4 * i);
+        }
+    }
+    return out;
+}
+
+DEVICE u32 load_u16(const u8* p) { return *(const u16*)p; }
+DEVICE u32 load_pair(const u8* p) { return load_u16(p) | load_u16(p + 2) << 16; }
+DEVICE float load_half(const u8* p) { return half_to_float(*(const u16*)p); }
+
+// A block at any even address, read by aligned words: one load and one permutation for four bytes.
+struct Uneven {
+    const u8* base;
+    u32 skew;
+
+    DEVICE explicit Uneven(const u8* block) : skew((u32)(u64)block & 2) { base = block - skew; }
+    // The words around the N that lie `offset` bytes into the block, a multiple of 4 before or after its first half-word.
+    template <int N> DEVICE Words<N + 1> around(int offset) const { return load<N + 1, 4>(base + offset); }
+    // A word from two of those, counted from the block's start or from after its first half-word.
+    DEVICE u32 word(u32 low, u32 high) const { return funnel_shift_right(low, high, 8 * skew); }
+    DEVICE u32 word_after_half(u32 low, u32 high) const { return byte_perm(low, high, 0x5432 + 0x1111 * skew); }
+    DEVICE float first_half(u32 low) const { return half_to_float((u16)(low >> 8 * skew)); }
+};
+
+// A block of an f16 scale and N words.
+template <int N> struct Scaled {
+    float scale;
+    u32 w[N];
+
+    DEVICE explicit Scaled(const u8* block) {
+        Uneven at(block);
+        Words<N + 1> raw = at.around<N>(0);
+        scale = at.first_half(raw[0]);
+        UNROLL for (int i = 0; i < N; i++) w[i] = at.word_after_half(raw[i], raw[i + 1]);
+    }
+};
+
+DEVICE u32 rotate_right(u32 x, u32 by) { return funnel_shift_right(x, x, by); }
+
+// The low four bits of x, one in each byte.
+DEVICE u32 spread(u32 x) { return (x & 15) * 0x00204081 & EACH; }
+
+// Word i of 32 values that are stored as 16 low nibbles and then 16 high ones, in the low or the high nibbles.
+DEVICE u32 low_nibbles(const u32* w, int i) { return w[i % 4] >> (i / 4 * 4) & 15 * EACH; }
+DEVICE u32 high_nibbles(const u32* w, int i) { return w[i % 4] << (4 - i / 4 * 4) & 0xf0 * EACH; }
+
+// Codes with an offset of half their range are moved to the top of each byte, where flipping one bit takes the offset
+// off. The scale makes up for the shift.
+constexpr u32 SIGNS = 0x80 * EACH;
+
+// Negates the bytes, none of them zero, that the low four bits of `signs` mark.
+DEVICE u32 negate(u32 bytes, u32 signs) {
+    u32 ones = spread(signs);
+    return (bytes ^ ones * 255) + ones;
+}
+
+DEVICE Group uniform(float scale, float min = 0.f) { return {{}, {scale, scale}, {min, min}}; }
+
+// The scale and min of Q4_K and Q5_K: eight pairs of six bits, in the three words after the block's two halves.
+DEVICE Group six_bit_scales(const u8* block, u32 j) {
+    Words<4> head = load<4, 16>(block);
+    u32 pick = 0x0400 + 0x0101 * (j % 4);
+    u32 first = byte_perm(head[1], head[2], pick), last = byte_perm(head[3], head[3] >> 4, pick);
+    u32 pair = j < 4 ? first : (last & 0x000f000f) | (first >> 2 & 0x00300030);
+    float2 unit = unpack_halves(head[0]);
+    return uniform(unit.x * (int)(pair & 63), unit.y * (int)(pair >> 16 & 63));
+}
+
+// Looks 32 nibbles up in IQ4_VALUES. A permutation reaches 8 bytes, so a third one chooses between the table's halves.
+DEVICE Group iq4_group(const u32* w, float scale) {
+    Group out = uniform(scale);
+    UNROLL for (int i = 0; i < 4; i++) {
+        u32 index = w[i] & 0x77777777, side = (w[i] >> 1 & 0x44444444) | 0x32103210, found[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+            u32 low = byte_perm(IQ4_VALUES_0, IQ4_VALUES_1, index >> 16 * h);
+            u32 high = byte_perm(IQ4_VALUES_2, IQ4_VALUES_3, index >> 16 * h);
+            found[h] = byte_perm(low, high, side >> 16 * h);
+        }
+        out.q[i] = byte_perm(found[0], found[1], 0x6420);
+        out.q[i + 4] = byte_perm(found[0], found[1], 0x7531);
+    }
+    return out;
+}
+
+} // namespace bits
+
+// ---- Floats, in rows that start at a multiple of 16 bytes
+
+struct F32 : Blocks<1, 4> {
+    static DEVICE Eight decode(const u8* values, int i) {
+        float4 a = ((const float4*)values)[2 * i], b = ((const float4*)values)[2 * i + 1];
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+};
+
+template <float2 (*UNPACK)(u32)> struct Floats16 : Blocks<1, 2> {
+    static DEVICE Eight decode(const u8* values, int i) {
+        uint4 v = ((const uint4*)values)[i];
+        float2 a = UNPACK(v.x), b = UNPACK(v.y), c = UNPACK(v.z), d = UNPACK(v.w);
+        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
+};
+
+struct F16 : Floats16<unpack_halves> {};
+struct BF16 : Floats16<unpack_bf16> {};
+
+// ---- Blocks of 32
+
+// scale, 16 bytes of nibbles
+struct Q4_0 : Blocks<32, 18> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        Scaled<4> block(block_of(blocks, g));
+        Group out = uniform(block.scale / 16);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = high_nibbles(block.w, i) ^ SIGNS;
+        return out;
+    }
+};
+
+// scale, offset, 16 bytes of nibbles
+struct Q4_1 : Blocks<32, 20, WITH_MIN> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        Words<5> block = load<5, 4>(block_of(blocks, g));
+        float2 unit = unpack_halves(block[0]);
+        Group out = uniform(unit.x, -unit.y);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = low_nibbles(block.w + 1, i);
+        return out;
+    }
+};
+
+// scale, 32 fifth bits, 16 bytes of nibbles
+struct Q5_0 : Blocks<32, 22> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        Scaled<5> block(block_of(blocks, g));
+        Group out = uniform(block.scale / 8);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = low_nibbles(block.w + 1, i) * 8 + spread(~block.w[0] >> 4 * i) * 128;
+        return out;
+    }
+};
+
+// scale, offset, 32 fifth bits, 16 bytes of nibbles
+struct Q5_1 : Blocks<32, 24, WITH_MIN> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        Words<6> block = load<6, 8>(block_of(blocks, g));
+        float2 unit = unpack_halves(block[0]);
+        Group out = uniform(unit.x, -unit.y);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = low_nibbles(block.w + 2, i) + spread(block[1] >> 4 * i) * 16;
+        return out;
+    }
+};
+
+// scale, 32 bytes
+struct Q8_0 : Blocks<32, 34> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        bits::Scaled<8> block(block_of(blocks, g));
+        Group out = bits::uniform(block.scale);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = block.w[i];
+        return out;
+    }
+};
+
+// scale, 16 bytes of table indices
+struct IQ4_NL : Blocks<32, 18> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        bits::Scaled<4> block(block_of(blocks, g));
+        return bits::iq4_group(block.w, block.scale);
+    }
+};
+
+// ---- Blocks of 256. Below, j is the group's place in its block.
+
+// 16 bytes of scale and min nibbles, 64 bytes of two-bit codes, the units of scale and min
+struct Q2_K : Blocks<256, 84, WITH_MIN | WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, small = load_u16(block + 2 * j);
+        Words<8> codes = load<8, 4>(block + 16 + j / 4 * 32);
+        float2 unit = unpack_halves(load<1, 4>(block + 80)[0]);
+        Group out;
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = codes[i] >> j % 4 * 2 & 3 * EACH;
+        UNROLL for (int h = 0; h < 2; h++) {
+            out.scale[h] = unit.x * (int)(small >> 8 * h & 15);
+            out.min[h] = unit.y * (int)(small >> (8 * h + 4) & 15);
+        }
+        return out;
+    }
+};
+
+// 32 bytes of third bits, 64 bytes of two-bit codes, 8 and 4 bytes with 16 scales' low and high bits, their unit
+struct Q3_K : Blocks<256, 110, WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, top[9];
+        Uneven at(block);
+        Words<9> high = at.around<8>(0), low = at.around<8>(32 + j / 4 * 32);
+        UNROLL for (int i = 0; i < 9; i++) {
+            top[i] = (rotate_right(low[i], j % 4 * 2 - 5) & 0x60 * EACH) | (~high[i] << (7 - j) & SIGNS);
+        }
+        Group out = uniform(0.f);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = at.word(top[i], top[i + 1]);
+        u32 small = (load_u16(block + 96 + j % 4 * 2) >> j / 4 * 4 & 0x0f0f) |
+                    (load_u16(block + 104 + j % 2 * 2) >> j / 2 * 2 & 0x0303) << 4;
+        float unit = load_half(block + 108) / 32;
+        UNROLL for (int h = 0; h < 2; h++) out.scale[h] = unit * ((int)(small >> 8 * h & 63) - 32);
+        return out;
+    }
+};
+
+// 16 bytes of scales, 128 bytes of nibbles
+struct Q4_K : Blocks<256, 144, WITH_MIN> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7;
+        Words<8> low = load<8, 16>(block + 16 + j / 2 * 32);
+        Group out = six_bit_scales(block, j);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = low[i] >> j % 2 * 4 & 15 * EACH;
+        return out;
+    }
+};
+
+// 16 bytes of scales, 32 bytes of fifth bits, 128 bytes of nibbles
+struct Q5_K : Blocks<256, 176, WITH_MIN> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7;
+        Words<8> high = load<8, 16>(block + 16), low = load<8, 16>(block + 48 + j / 2 * 32);
+        Group out = six_bit_scales(block, j);
+        UNROLL for (int i = 0; i < 8; i++) {
+            out.q[i] = (low[i] >> j % 2 * 4 & 15 * EACH) | (rotate_right(high[i], j - 4) & 16 * EACH);
+        }
+        return out;
+    }
+};
+
+// 128 bytes of nibbles, 64 bytes of high bit pairs, 16 signed scales, their unit
+struct Q6_K : Blocks<256, 210, WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, top[9];
+        Uneven at(block);
+        Words<9> low = at.around<8>(j / 4 * 64 + j % 2 * 32), high = at.around<8>(128 + j / 4 * 32);
+        UNROLL for (int i = 0; i < 9; i++) {
+            top[i] = (rotate_right(low[i], (j & 2) * 2 - 2) & 0x3c * EACH) ^ SIGNS;
+            top[i] ^= high[i] * (64 >> j % 4 * 2) & 0xc0 * EACH;
+        }
+        Group out = uniform(0.f);
+        UNROLL for (int i = 0; i < 8; i++) out.q[i] = at.word(top[i], top[i + 1]);
+        u32 small = load_u16(block + 192 + 2 * j);
+        float unit = load_half(block + 208) / 4;
+        UNROLL for (int h = 0; h < 2; h++) out.scale[h] = unit * (int)byte_perm(small, 0, 0x8880 + 0x1111 * h);
+        return out;
+    }
+};
+
+// unit, 64 grid indices, and for each group a word of 4 × 7 signs and a scale
+struct IQ3_XXS : Blocks<256, 98> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, extra = load_pair(block + 66 + 4 * j);
+        Scaled<2> index(block + 8 * j);
+        Group out = uniform(load_half(block) * fmaf((int)(extra >> 28), 0.5f, 0.25f));
+        UNROLL for (int i = 0; i < 8; i++) {
+            // The eighth sign makes the number of negative values even.
+            u32 signs = extra >> i / 2 * 7 & 127;
+            if (i % 2) signs = signs >> 4 | __popc(signs) << 3;
+            out.q[i] = negate(IQ3_XXS_GRID[byte_perm(index.w[i / 4], 0, 0x4440 + i % 4)], signs);
+        }
+        return out;
+    }
+};
+
+// unit, 64 grid indices, their 64 ninth bits, 256 signs, 8 scale nibbles
+struct IQ3_S : Blocks<256, 110> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, ninth = block[66 + j], signs = load_pair(block + 74 + 4 * j);
+        Scaled<2> index(block + 8 * j);
+        Group out = uniform(load_half(block) * (int)(1 + 2 * (block[106 + j / 2] >> j % 2 * 4 & 15)));
+        UNROLL for (int i = 0; i < 8; i++) {
+            u32 entry = byte_perm(index.w[i / 4], spread(ninth >> i / 4 * 4), 0xcc40 + i % 4 * 0x11);
+            out.q[i] = negate(IQ3_S_GRID[entry], signs >> 4 * i);
+        }
+        return out;
+    }
+};
+
+// unit, the high bit pairs and the nibbles of 8 scales, 128 bytes of table indices
+struct IQ4_XS : Blocks<256, 136> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7;
+        Words<2> head = load<2, 8>(block);
+        int small = (head[1] >> 4 * j & 15) | (head[0] >> (12 + 2 * j) & 48);
+        return iq4_group(load<4, 8>(block + 8 + 16 * j).w, half_to_float((u16)head[0]) * (small - 32));
+    }
+};
