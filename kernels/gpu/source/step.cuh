@@ -1,0 +1,18 @@
+// The description of a step. It lies in device memory, so that a captured graph can be replayed as positions change.
+// src/step.rs holds the same types for the host.
+#pragma once
+
+// Tokens in a page of keys and values.
+constexpr int PAGE = 256;
+
+// One sequence's share of a step: rows first_row .. first_row + len, at positions from `start` on.
+struct Part {
+    int first_row, len, start, pad;
+    u64 block;        // The address of its fixed state.
+    const u64* pages; // The addresses of its pages.
+};
+
+// One row of a step.
+struct Token {
+    int part, position;
+};

@@ -1,0 +1,111 @@
+//! The handle to a device, and its compiled kernels.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use crate::compile::{Cache, Compiler, Unit};
+use crate::cuda::Cuda;
+use crate::driver::{Driver, Handle, Kind, Owned};
+use crate::{Capabilities, Info, Memory, Nvrtc, Resources, Result, Source};
+
+/// How to open a device.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Compiled kernels are kept in `kernels/` under this folder, and NVRTC is looked for in `nvrtc/`.
+    pub cache_dir: PathBuf,
+    /// The NVRTC library or its folder, instead of a search.
+    pub nvrtc: Option<PathBuf>,
+}
+
+/// A GPU. Clones share it, and any thread may use it.
+///
+/// Allocating, freeing, registering and compiling may wait for all running kernels, so a thread that a kernel is waiting
+/// for must do none of them.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) driver: Arc<dyn Driver>,
+    info: Arc<Info>,
+    cache: Arc<Cache>,
+    loaded: Arc<Mutex<HashMap<u128, Kernel>>>,
+}
+
+impl Device {
+    /// Opens the machine's fastest card; `None` where there is no driver or no card that is new enough.
+    pub fn open(options: &Options) -> Result<Option<Device>> {
+        let Some(cuda) = Cuda::open()? else { return Ok(None) };
+        let info = cuda.info()?;
+        let compiler = Nvrtc::find_for_driver(options, cuda.major_version()?)?.for_arch(cuda.arch()?)?;
+        Ok(Some(Device::new(cuda, info, compiler, options)))
+    }
+
+    pub(crate) fn new(
+        driver: impl Driver + 'static,
+        info: Info,
+        compiler: impl Compiler + 'static,
+        options: &Options,
+    ) -> Device {
+        let cache = Arc::new(Cache::new(compiler, options.cache_dir.join("kernels")));
+        Device { driver: Arc::new(driver), info: Arc::new(info), cache, loaded: Arc::default() }
+    }
+
+    /// The same device and memory, with kernels and launches held to `capabilities`.
+    pub fn limited_to(&self, capabilities: Capabilities) -> Device {
+        let capabilities = self.info.capabilities.intersection(capabilities);
+        Device { info: Arc::new(Info { capabilities, ..self.info().clone() }), ..self.clone() }
+    }
+
+    /// Its fixed properties.
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    /// Its memory now.
+    pub fn memory(&self) -> Result<Memory> {
+        self.driver.memory()
+    }
+
+    /// The kernels of `sources`, in order. Those that are neither loaded nor on disk are compiled, on all cores, so ask
+    /// for many at once.
+    pub fn compile(&self, sources: &[Source]) -> Result<Vec<Kernel>> {
+        let units: Vec<Unit> = sources.iter().map(|source| self.cache.unit(source, &self.info.capabilities)).collect();
+        let loaded = || self.loaded.lock().expect("no holder of the lock panics");
+        let missing: HashMap<u128, &Unit> =
+            units.iter().filter(|unit| !loaded().contains_key(&unit.key)).map(|unit| (unit.key, unit)).collect();
+        let missing: Vec<&Unit> = missing.into_values().collect();
+        let mut outcome = Ok(());
+        for (unit, binary) in missing.iter().zip(self.cache.binaries(&missing)) {
+            match binary.and_then(|binary| self.driver.load(unit.name, &binary)) {
+                Ok((handle, resources)) => {
+                    loaded().insert(unit.key, Kernel { name: unit.name.into(), handle, resources });
+                }
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome.map(|()| units.iter().map(|unit| loaded()[&unit.key].clone()).collect())
+    }
+
+    pub(crate) fn own(&self, kind: Kind, handle: Handle) -> Owned {
+        Owned { driver: self.driver.clone(), kind, handle }
+    }
+}
+
+/// A compiled kernel, for the streams of the device that made it. It stays loaded as long as that device.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    name: Arc<str>,
+    pub(crate) handle: Handle,
+    resources: Resources,
+}
+
+impl Kernel {
+    /// Its name in its source.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it takes of a multiprocessor.
+    pub fn resources(&self) -> Resources {
+        self.resources
+    }
+}
