@@ -8,6 +8,8 @@ mod compile;
 mod cuda;
 mod device;
 mod driver;
+#[cfg(feature = "emulator")]
+mod emulator;
 mod info;
 mod memory;
 mod step;
@@ -15,6 +17,8 @@ mod stream;
 
 pub use compile::{Nvrtc, Source};
 pub use device::{Device, Kernel, Options};
+#[cfg(feature = "emulator")]
+pub use emulator::Emulation;
 pub use info::{Capabilities, Info, Memory, Resources};
 pub use memory::{Buffer, HostBuffer, Registration};
 pub use step::{PAGE, Part, Token};

@@ -12,6 +12,9 @@ macro_rules! headers {
 #[rustfmt::skip]
 const HEADERS: &[(&str, &str)] = headers![
     "cuda.cuh",
+    "emulator/dialect.cuh",
+    "emulator/fibers.cuh",
+    "emulator/primitives.cuh",
     "prelude.cuh",
     "step.cuh",
     "types.cuh",
