@@ -138,11 +138,8 @@ impl Moe {
     /// Applies a layer's router and experts to `x`, of `width` values. Gate and up may be stacked, gate first.
     pub fn apply<'g>(&self, layer: &Layer, x: Value<'g>, width: usize) -> Result<Value<'g>> {
         let Moe { count, used, hidden } = *self;
-        let inward = |name| layer.weight(name, [width, hidden, count]);
-        let (gate, up) = match layer.optional_weight("ffn_gate_up_exps", [width, 2 * hidden, count])? {
-            Some(both) => (both.rows(0..hidden), both.rows(hidden..2 * hidden)),
-            None => (inward("ffn_gate_exps")?, inward("ffn_up_exps")?),
-        };
+        let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
+        let [gate, up] = layer.pair("ffn_gate_up_exps", parts, |rows| [width, rows, count])?;
         let down = layer.weight("ffn_down_exps", [hidden, width, count])?;
         let logits = layer.linear("ffn_gate_inp", x, [width, count])?;
         let experts = Experts { used, mixing: Mixing::Softmax, activation: Function::Silu, gate, up, down };
@@ -151,6 +148,19 @@ impl Moe {
 }
 
 impl Layer<'_> {
+    /// Two weights, each given by its name and rows, which the file may hold one after the other as `stacked`.
+    pub fn pair<const N: usize>(
+        &self,
+        stacked: &str,
+        [(first, a), (second, b)]: [(&str, usize); 2],
+        shape: impl Fn(usize) -> [usize; N],
+    ) -> Result<[Weight; 2]> {
+        Ok(match self.optional_weight(stacked, shape(a + b))? {
+            Some(both) => [both.rows(0..a), both.rows(a..a + b)],
+            None => [self.weight(first, shape(a))?, self.weight(second, shape(b))?],
+        })
+    }
+
     /// `weight · x`, plus the bias of the same name where there is one. `shape` is `[in, out]`.
     pub fn linear<'g>(&self, name: &str, x: Value<'g>, shape: [usize; 2]) -> Result<Value<'g>> {
         Ok(x.linear(self.weight(name, shape)?).bias(self.bias(name, shape[1])?))

@@ -34,11 +34,13 @@ impl DeltaNet {
         let (keys, values) = (self.key_heads * head_size, value_heads * head_size);
         let channels = 2 * keys + values;
 
-        let qkv = layer.linear("attn_qkv", x, [width, channels])?;
-        let gate = layer.linear("attn_gate", x, [width, values])?;
-        let beta = layer.linear("ssm_beta", x, [width, value_heads])?.apply(Sigmoid);
-        let step =
-            layer.linear("ssm_alpha", x, [width, value_heads])?.bias(layer.tensor("ssm_dt.bias", [value_heads])?);
+        let project = |stacked, parts| -> Result<_> {
+            Ok(layer.pair(stacked, parts, |rows| [width, rows])?.map(|weight| x.linear(weight)))
+        };
+        let [qkv, gate] = project("attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", values)])?;
+        let [beta, alpha] = project("ssm_beta_alpha", [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
+        let beta = beta.apply(Sigmoid);
+        let step = alpha.bias(layer.tensor("ssm_dt.bias", [value_heads])?);
         // The file holds −exp(A_log).
         let log_decay = step.apply(Softplus) * g.constant(layer.tensor("ssm_a", [value_heads])?);
 
