@@ -135,27 +135,38 @@ DEVICE Group iq4_group(const u32* w, float scale) {
     return out;
 }
 
+template <float2 (*unpack)(u32)> DEVICE Eight widen(Words<4> pairs) {
+    float2 a = unpack(pairs[0]), b = unpack(pairs[1]), c = unpack(pairs[2]), d = unpack(pairs[3]);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+DEVICE Words<4> narrow(Eight values) {
+    Words<4> out;
+    UNROLL for (int i = 0; i < 4; i++) out.w[i] = pack_halves_saturating(values.x[2 * i], values.x[2 * i + 1]);
+    return out;
+}
+
 } // namespace bits
 
-// ---- Floats, in rows that start at a multiple of 16 bytes
+// ---- Floats, in rows that start at a multiple of 16 bytes. `halves` gives the values of `decode` as pairs of f16.
 
 struct F32 : Blocks<1, 4> {
     static DEVICE Eight decode(const u8* values, int i) {
         float4 a = ((const float4*)values)[2 * i], b = ((const float4*)values)[2 * i + 1];
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
+    static DEVICE bits::Words<4> halves(const u8* values, int i) { return bits::narrow(decode(values, i)); }
 };
 
-template <float2 (*UNPACK)(u32)> struct Floats16 : Blocks<1, 2> {
-    static DEVICE Eight decode(const u8* values, int i) {
-        uint4 v = ((const uint4*)values)[i];
-        float2 a = UNPACK(v.x), b = UNPACK(v.y), c = UNPACK(v.z), d = UNPACK(v.w);
-        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
-    }
+struct F16 : Blocks<1, 2> {
+    static DEVICE Eight decode(const u8* values, int i) { return bits::widen<unpack_halves>(halves(values, i)); }
+    static DEVICE bits::Words<4> halves(const u8* values, int i) { return bits::load<4, 16>(values + 16 * i); }
 };
 
-struct F16 : Floats16<unpack_halves> {};
-struct BF16 : Floats16<unpack_bf16> {};
+struct BF16 : Blocks<1, 2> {
+    static DEVICE Eight decode(const u8* values, int i) { return bits::widen<unpack_bf16>(F16::halves(values, i)); }
+    static DEVICE bits::Words<4> halves(const u8* values, int i) { return bits::narrow(decode(values, i)); }
+};
 
 // ---- Blocks of 32
 

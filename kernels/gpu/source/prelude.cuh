@@ -44,6 +44,15 @@ WARP_REDUCTION(warp_max, max(x, y))
 WARP_REDUCTION(warp_min, min(x, y))
 #undef WARP_REDUCTION
 
+// The sum of x over this lane and all before it.
+template <class T> DEVICE T warp_prefix_sum(T x) {
+    UNROLL for (int by = 1; by < WARP; by *= 2) {
+        T before = shuffle_up(x, by);
+        if (lane_index() >= by) x += before;
+    }
+    return x;
+}
+
 #if HAS_REDUX
 DEVICE int warp_sum(int x) { return redux_sum(x); }
 DEVICE int warp_max(int x) { return redux_max(x); }

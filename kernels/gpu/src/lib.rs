@@ -5,21 +5,33 @@
 //! which Rust does not check: a launch or copy with a wrong one is a bug that the device reports by losing its context.
 
 mod compile;
+mod conv;
 mod cuda;
+mod delta;
 mod device;
 mod driver;
 #[cfg(feature = "emulator")]
 mod emulator;
+mod experts;
+mod gemm;
 mod info;
+mod launcher;
 mod memory;
 mod step;
 mod stream;
+mod tables;
+mod tile;
 
 pub use compile::{Nvrtc, Source};
+pub use conv::{Conv, ConvInputs, ConvShape};
+pub use delta::{DeltaInputs, DeltaRule};
 pub use device::{Device, Kernel, Options};
 #[cfg(feature = "emulator")]
 pub use emulator::Emulation;
+pub use experts::{Experts, ExpertsShape, Routing};
+pub use gemm::{Gemm, MatrixShape};
 pub use info::{Capabilities, Info, Memory, Resources};
+pub use launcher::{Columns, Epilogue, Parts};
 pub use memory::{Buffer, HostBuffer, Registration};
 pub use step::{PAGE, Part, Token};
 pub use stream::{Arg, Event, Graph, Launch, Stream};

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::Capabilities;
+use crate::{Capabilities, tables};
 
 macro_rules! headers {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../../source/", $name)))),*] };
@@ -11,12 +11,23 @@ macro_rules! headers {
 /// The files of `source/`.
 #[rustfmt::skip]
 const HEADERS: &[(&str, &str)] = headers![
+    "conv.cuh",
     "cuda.cuh",
+    "delta.cuh",
+    "delta_chunks.cuh",
     "emulator/dialect.cuh",
     "emulator/fibers.cuh",
     "emulator/primitives.cuh",
+    "experts.cuh",
+    "floats.cuh",
+    "formats.cuh",
+    "functions.cuh",
+    "gemm.cuh",
     "prelude.cuh",
+    "route.cuh",
+    "runs.cuh",
     "step.cuh",
+    "tile.cuh",
     "types.cuh",
 ];
 
@@ -55,8 +66,9 @@ fn splice(file: &str, text: &str, seen: &mut Vec<&'static str>, out: &mut String
     _ = writeln!(out, "#line 1 \"{file}\"");
     for (index, line) in text.lines().enumerate() {
         let included = line.trim_start().strip_prefix("#include \"").and_then(|rest| rest.split('"').next());
-        match HEADERS.iter().find(|(name, _)| Some(*name) == included) {
-            Some((name, header)) if !seen.contains(name) => {
+        let mut headers = HEADERS.iter().copied().chain([("tables.cuh", tables::HEADER.as_str())]);
+        match headers.find(|(name, _)| Some(*name) == included) {
+            Some((name, header)) if !seen.contains(&name) => {
                 seen.push(name);
                 splice(name, header, seen, out);
                 _ = write!(out, "#line {} \"{file}\"", index + 2);
