@@ -19,6 +19,15 @@ pub enum Error {
     /// See [`Gguf::intact`](crate::Gguf::intact).
     #[error("{path} was truncated or overwritten, or became unreadable, while it was loaded")]
     Changed { path: PathBuf },
+    /// No file in the library has this name.
+    #[error("there is no model {name:?}; `hearth ls` shows those there are, and `hearth pull` fetches more")]
+    NotFound { name: String },
+    /// See [`Library::with_downloads`](crate::Library::with_downloads).
+    #[error("{path} was downloaded by another program; remove it there")]
+    Foreign { path: PathBuf },
+    /// A download or an import failed.
+    #[error("{0}")]
+    Pull(String),
     /// No plugin serves a file.
     #[error("no plugin serves the architecture {name:?} (known: {known}){refused}")]
     UnknownArchitecture { name: String, known: String, refused: String },

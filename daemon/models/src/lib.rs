@@ -2,11 +2,18 @@
 
 mod error;
 mod gguf;
+mod import;
+mod library;
 mod mapping;
 mod model;
 mod plugins;
+mod pull;
+mod spec;
 
 pub use error::{Error, Result};
 pub use gguf::{Gguf, Metadata, Tensor};
-pub use model::Model;
+pub use library::{Library, Listing};
+pub use model::{Entry, Model};
 pub use plugins::{Plugin, Plugins};
+pub use pull::{Hub, Progress, Pull, pull};
+pub use spec::{Memory, Recommended, catalog};

@@ -1,9 +1,10 @@
 //! Llama and the models that share its layer: Mistral, Mixtral, SmolLM and GraniteMoe.
 
 mod dialect;
+mod import;
 
-use hearth_plugin::{Attention, Builder, Dialect, Family, Graph, Header, Heads, Layer, Moe, Pairing};
-use hearth_plugin::{Result, Rope, Trunk, Value, refuse};
+use hearth_plugin::{Attention, Builder, Checkpoint, Dialect, Family, Graph, Header, Heads, Layer, Moe, Pairing};
+use hearth_plugin::{Import, Result, Rope, Trunk, Value, refuse};
 
 hearth_plugin::export!(Llama);
 
@@ -40,6 +41,10 @@ impl Family for Llama {
 
     fn dialect(header: &Header) -> Dialect {
         dialect::dialect(header)
+    }
+
+    fn import(checkpoint: &Checkpoint) -> Result<Option<Import>> {
+        import::plan(checkpoint)
     }
 }
 

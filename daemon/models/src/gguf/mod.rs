@@ -7,12 +7,14 @@ use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use hearth_plugin::{Header, Meta, TensorInfo};
 use hearth_quant::Format;
 use xxhash_rust::xxh3::Xxh3;
 
+pub(crate) use self::write::write;
 use crate::mapping::Mapping;
 use crate::{Error, Result};
 
@@ -47,7 +49,7 @@ impl Gguf {
     pub fn open(path: impl AsRef<Path>) -> Result<Gguf> {
         let path = path.as_ref();
         let (mut header, mut tensors, mut shards, mut mappings) = (Header::default(), BTreeMap::new(), vec![], vec![]);
-        let paths = shard_paths(path);
+        let paths: Vec<_> = shard_paths(path).collect();
         for (index, path) in paths.iter().enumerate() {
             let shard = Mapping::open(path)?;
             let bytes = shard.bytes();
@@ -104,6 +106,11 @@ impl Gguf {
         &self.shards[0].path
     }
 
+    /// When a shard was last written.
+    pub fn modified(&self) -> SystemTime {
+        self.shards.iter().map(|shard| shard.stamp.modified).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
     /// A hash that survives restarts and renaming, and changes when the file is written again.
     ///
     /// Reading all weights would take too long, so it covers sizes, times of modification, the tensor index and
@@ -146,11 +153,11 @@ pub(crate) fn split_name(file: &str) -> Option<(&str, Option<usize>)> {
 }
 
 /// All shards of the set that `path` belongs to, in order.
-pub(crate) fn shard_paths(path: &Path) -> Vec<PathBuf> {
-    match path.file_name().and_then(|file| split_name(file.to_str()?)) {
-        Some((name, Some(count))) => {
-            (1..=count).map(|number| path.with_file_name(format!("{name}-{number:05}-of-{count:05}.gguf"))).collect()
-        }
-        _ => vec![path.into()],
-    }
+pub(crate) fn shard_paths(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let split = path.file_name().and_then(|file| split_name(file.to_str()?));
+    let split = split.and_then(|(name, count)| Some((name, count?)));
+    (1..=split.map_or(1, |(_, count)| count)).map(move |number| match split {
+        Some((name, count)) => path.with_file_name(format!("{name}-{number:05}-of-{count:05}.gguf")),
+        None => path.into(),
+    })
 }

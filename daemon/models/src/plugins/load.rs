@@ -82,13 +82,8 @@ fn is_whole_elf(code: &[u8]) -> bool {
 /// In memory, since the temporary folder may forbid running code. The descriptor stays open, so the path is unique.
 #[cfg(target_os = "linux")]
 fn private_copy(code: &[u8]) -> io::Result<PathBuf> {
-    use std::os::fd::{FromRawFd, IntoRawFd};
-    // SAFETY: the name is a C string, and a descriptor that the call returns is ours alone.
-    let mut copy = match unsafe { libc::memfd_create(c"hearth-plugin".as_ptr(), libc::MFD_CLOEXEC) } {
-        -1 => return Err(io::Error::last_os_error()),
-        // SAFETY: as above.
-        descriptor => unsafe { File::from_raw_fd(descriptor) },
-    };
+    use std::os::fd::IntoRawFd;
+    let mut copy = File::from(rustix::fs::memfd_create("hearth-plugin", rustix::fs::MemfdFlags::CLOEXEC)?);
     copy.write_all(code)?;
     Ok(format!("/proc/self/fd/{}", copy.into_raw_fd()).into())
 }

@@ -52,7 +52,11 @@ impl Plugins {
 
     /// The plugin that serves a file's architecture.
     pub fn find(&self, header: &Header) -> Result<&Plugin> {
-        let name = header.architecture();
+        self.serving(header.architecture())
+    }
+
+    /// The plugin that serves an architecture.
+    pub fn serving(&self, name: &str) -> Result<&Plugin> {
         self.loaded.iter().find(|plugin| plugin.architectures().contains(&name)).ok_or_else(|| {
             let mut known: Vec<_> = self.loaded.iter().flat_map(Plugin::architectures).collect();
             known.sort_unstable();
