@@ -4,6 +4,8 @@
 //! [`Device`] compiles it on first use and launches it on a [`Stream`]. Device memory is named by plain `u64` addresses,
 //! which Rust does not check: a launch or copy with a wrong one is a bug that the device reports by losing its context.
 
+pub mod attention;
+pub mod check;
 mod compile;
 mod conv;
 mod cuda;
@@ -22,6 +24,7 @@ mod stream;
 mod tables;
 mod tile;
 
+pub use check::check;
 pub use compile::{Nvrtc, Source};
 pub use conv::{Conv, ConvInputs, ConvShape};
 pub use delta::{DeltaInputs, DeltaRule};

@@ -11,6 +11,8 @@ macro_rules! headers {
 /// The files of `source/`.
 #[rustfmt::skip]
 const HEADERS: &[(&str, &str)] = headers![
+    "attention.cuh",
+    "attention_jobs.cuh",
     "conv.cuh",
     "cuda.cuh",
     "delta.cuh",

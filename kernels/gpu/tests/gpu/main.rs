@@ -1,6 +1,7 @@
 //! Tests of the GPU crate. They run on the emulator; those that need a card or NVRTC are ignored unless asked for.
 
 mod emulator;
+mod kernels;
 
 use hearth_gpu::{Device, Emulation, Options};
 

@@ -1,0 +1,275 @@
+// Causal softmax attention over pages of f16 keys and values, tiled as in FlashAttention-2, for reading and writing alike.
+//
+// A block takes ROWS rows (attention_jobs.cuh) through its keys, KEYS at a time. Its warps form TEAMS teams of TEAM warps,
+// and a team owns BANDS bands of 16 rows. Within a team, each warp scores its share of the keys and then sums its share of
+// the value columns, so the weights pass through shared memory. With few rows that keeps several warps busy; with many,
+// each fragment loaded from shared memory serves two bands, and that bandwidth is what limits large heads.
+#pragma once
+#include "attention_jobs.cuh"
+
+// Rows of SIZE halves in shared memory, placed so that ldmatrix meets no bank conflict. A chunk is 16 bytes.
+template <u32 SIZE> struct HalfRows {
+    static constexpr bool SWIZZLED = SIZE >= 64 && (SIZE & (SIZE - 1)) == 0;
+    static constexpr u32 CHUNKS = SIZE / 8, STRIDE = 2 * SIZE + (SWIZZLED ? 0 : 16);
+
+    static DEVICE u32 at(u32 row, u32 chunk) { return row * STRIDE + 16 * (SWIZZLED ? chunk ^ row % 8 : chunk); }
+
+    // From `offset`, on by whole 16×16 squares, in a form that leaves most of a constant step to the instruction.
+    static DEVICE u32 step(u32 offset, u32 down, u32 across) {
+        return (SWIZZLED ? (offset ^ across % 4 * 32) + across / 4 * 128 : offset + across * 32) + down * 16 * STRIDE;
+    }
+
+    // Starts to copy ROWS rows, of which those from `valid` on become zero. source(row) is where a row lies.
+    template <u32 ROWS, u32 THREADS, class Source> static DEVICE void fetch(u8* to, u32 valid, Source source) {
+        // Whole rows a round, so that a thread keeps its chunk.
+        constexpr u32 ROUND = THREADS / CHUNKS;
+        u32 first = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        if (THREADS % CHUNKS && first >= ROUND) return;
+        UNROLL for (u32 down = 0; down < ROWS; down += ROUND) {
+            if (ROWS % ROUND && first + down >= ROWS) break;
+            u8* target = to + at(first + down % 8, chunk) + down / 8 * 8 * STRIDE;
+            copy_async(target, source(first, down) + 8 * chunk, first + down < valid);
+        }
+        copy_commit();
+    }
+};
+
+// One warp's share of a block. Scores are in units of log₂.
+template <class S> struct AttentionWarp {
+    using Rows = HalfRows<S::SIZE>;
+    static constexpr u32 BANDS = S::BANDS, TEAM = S::TEAM, THREADS = S::TEAMS * TEAM * WARP;
+    // This warp's share of a tile's keys and of the value columns, in sixteens.
+    static constexpr u32 KEY_STEPS = S::KEYS / TEAM / 16, COLUMN_STEPS = S::SIZE / TEAM / 16;
+    static_assert(S::ROWS == S::TEAMS * BANDS * 16 && PAGE % S::KEYS == 0);
+    static_assert(S::KEYS % (16 * TEAM) == 0 && S::SIZE % (16 * TEAM) == 0 && THREADS >= Rows::CHUNKS);
+
+    // A weight is 2^(score − base). A row's base is a whole number, so that changing it is exact, and moves only when a
+    // weight would pass 2^CEILING, to put the largest at 2^HEADROOM. That is seldom, and spares f16's small range.
+    static constexpr float CEILING = 15, HEADROOM = 10, NO_BASE = -1e30f;
+
+    // What a warp leaves for its team about one tile. There are two, for alternate tiles.
+    struct Post {
+        uint4 weights[KEY_STEPS][BANDS][WARP];
+        float2 bases[BANDS][8];
+    };
+    struct Shared {
+        u8 q[S::ROWS * Rows::STRIDE], k[S::KEYS * Rows::STRIDE], v[S::KEYS * Rows::STRIDE];
+        Post posts[2][S::TEAMS][TEAM]; // Not allocated for teams of one.
+    };
+    static_assert(S::SHARED == sizeof(Shared) - (TEAM > 1 ? 0 : sizeof(Shared::posts)));
+
+    Shared& shared = *dynamic_shared<Shared>();
+    const u32 lane = threadIdx.x % WARP, member = threadIdx.x / WARP % TEAM, team = threadIdx.x / WARP / TEAM;
+    // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8.
+    float out[BANDS][2 * COLUMN_STEPS][4] = {}, out_base[BANDS][2];
+    float sum[BANDS][2] = {}, sum_base[BANDS][2];
+    float scores[BANDS][2 * KEY_STEPS][4];
+    uint4 weights[KEY_STEPS][BANDS];
+
+    DEVICE u32 row(u32 band, u32 half) const { return (team * BANDS + band) * 16 + half * 8 + lane / 4; }
+
+#define EACH_ROW UNROLL for (u32 band = 0; band < BANDS; band++) UNROLL for (u32 half = 0; half < 2; half++)
+
+    DEVICE void start(const AttentionJob<S>& job, const float* sinks) {
+        EACH_ROW {
+            float base = NO_BASE;
+            if (sinks && job.split == 0) {
+                float sink = fmaxf(sinks[job.head(row(band, half))] * LOG2_E, NO_BASE);
+                base = ceilf(sink) - HEADROOM;
+                if (member == 0 && lane % 4 == 0) sum[band][half] = fast_exp2(sink - base);
+            }
+            out_base[band][half] = sum_base[band][half] = base;
+        }
+    }
+
+    DEVICE void score() {
+        u32 q = Rows::at(team * BANDS * 16 + lane % 16, lane / 16);
+        u32 k = Rows::at(member * KEY_STEPS * 16 + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+        EACH_ROW UNROLL for (auto& score : scores[band]) score[2 * half] = score[2 * half + 1] = 0;
+        UNROLL for (u32 d = 0; d < S::SIZE / 16; d++) {
+            u32 a[BANDS][4], b[4];
+            UNROLL for (u32 band = 0; band < BANDS; band++) ldmatrix(a[band], shared.q + Rows::step(q, band, d));
+            UNROLL for (u32 n = 0; n < KEY_STEPS; n++) {
+                ldmatrix(b, shared.k + Rows::step(k, n, d));
+                UNROLL for (u32 band = 0; band < BANDS; band++) {
+                    mma(scores[band][2 * n], a[band], b[0], b[1]);
+                    mma(scores[band][2 * n + 1], a[band], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    DEVICE void mask(const AttentionJob<S>& job, int first_key, u32 window) {
+        EACH_ROW {
+            u32 age = job.position(row(band, half)) - (first_key + member * KEY_STEPS * 16 + lane % 4 * 2);
+            UNROLL for (u32 i = 0; i < 4 * KEY_STEPS; i++) {
+                // The age of a later key wraps around.
+                if (age - (i / 2 * 8 + i % 2) >= window) scores[band][i / 2][2 * half + i % 2] = -INFINITE;
+            }
+        }
+    }
+
+    DEVICE void rebase_sum(u32 band, u32 half, float base) {
+        sum[band][half] *= fast_exp2(sum_base[band][half] - base);
+        sum_base[band][half] = base;
+    }
+
+    // Turns the scores into weights, on a base that may be higher than the team knows.
+    DEVICE void weigh(u32 tile, float scale) {
+        EACH_ROW {
+            float top = -INFINITE;
+            UNROLL for (auto& score : scores[band]) top = fmaxf(top, fmaxf(score[2 * half], score[2 * half + 1]));
+            top = warp_max<4>(top) * scale;
+            float base = top > out_base[band][half] + CEILING ? ceilf(top) - HEADROOM : out_base[band][half];
+            rebase_sum(band, half, base);
+            UNROLL for (u32 n = 0; n < 2 * KEY_STEPS; n++) {
+                float a = fast_exp2(fmaf(scores[band][n][2 * half], scale, -base));
+                float b = fast_exp2(fmaf(scores[band][n][2 * half + 1], scale, -base));
+                sum[band][half] += a + b;
+                uint4& to = weights[n / 2][band];
+                (n % 2 ? half ? to.w : to.z : half ? to.y : to.x) = pack_halves(a, b);
+            }
+        }
+        if constexpr (TEAM > 1) {
+            Post& post = shared.posts[tile % 2][team][member];
+            UNROLL for (u32 band = 0; band < BANDS; band++) {
+                UNROLL for (u32 n = 0; n < KEY_STEPS; n++) post.weights[n][band][lane] = weights[n][band];
+                if (lane % 4 == 0) post.bases[band][lane / 4] = {sum_base[band][0], sum_base[band][1]};
+            }
+        }
+    }
+
+    DEVICE float posted(u32 tile, u32 by, u32 band, u32 half) const {
+        float2 pair = shared.posts[tile % 2][team][by].bases[band][lane / 4];
+        return half ? pair.y : pair.x;
+    }
+
+    // Moves to the highest base that the team has used for `tile`.
+    DEVICE void rebase(u32 tile) {
+        float base[BANDS][2];
+        bool moved = false;
+        EACH_ROW {
+            base[band][half] = sum_base[band][half];
+            if constexpr (TEAM > 1)
+                UNROLL for (u32 by = 0; by < TEAM; by++) base[band][half] = fmaxf(base[band][half], posted(tile, by, band, half));
+            moved |= base[band][half] != out_base[band][half];
+        }
+        if (!ballot(moved)) return;
+        EACH_ROW {
+            float keep = fast_exp2(out_base[band][half] - base[band][half]);
+            UNROLL for (auto& values : out[band]) values[2 * half] *= keep, values[2 * half + 1] *= keep;
+            rebase_sum(band, half, out_base[band][half] = base[band][half]);
+        }
+    }
+
+    DEVICE void add_values(u32 tile) {
+        u32 v = Rows::at(lane % 16, member * COLUMN_STEPS * 2 + lane / 16);
+        UNROLL for (u32 n = 0; n < S::KEYS / 16; n++) {
+            u32 a[BANDS][4], b[4];
+            UNROLL for (u32 band = 0; band < BANDS; band++) {
+                uint4 w;
+                if constexpr (TEAM > 1) {
+                    auto factor = [&](u32 half) {
+                        float f = fast_exp2(posted(tile, n / KEY_STEPS, band, half) - out_base[band][half]);
+                        return pack_halves(f, f);
+                    };
+                    u32 upper = factor(0), lower = factor(1);
+                    w = shared.posts[tile % 2][team][n / KEY_STEPS].weights[n % KEY_STEPS][band][lane];
+                    w = {half2_mul(w.x, upper), half2_mul(w.y, lower), half2_mul(w.z, upper), half2_mul(w.w, lower)};
+                } else {
+                    w = weights[n][band];
+                }
+                a[band][0] = w.x, a[band][1] = w.y, a[band][2] = w.z, a[band][3] = w.w;
+            }
+            UNROLL for (u32 d = 0; d < COLUMN_STEPS; d++) {
+                ldmatrix_transposed(b, shared.v + Rows::step(v, n, d));
+                UNROLL for (u32 band = 0; band < BANDS; band++) {
+                    mma(out[band][2 * d], a[band], b[0], b[1]);
+                    mma(out[band][2 * d + 1], a[band], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    // Writes the result, whole or partial. The posts of `tile` must be free.
+    DEVICE void finish(const AttentionArgs& args, const AttentionJob<S>& job, u32 tile) {
+        EACH_ROW sum[band][half] = warp_sum<4>(sum[band][half]);
+        if constexpr (TEAM > 1) {
+            UNROLL for (u32 band = 0; band < BANDS; band++)
+                if (lane % 4 == 0) shared.posts[tile % 2][team][member].bases[band][lane / 4] = {sum[band][0], sum[band][1]};
+            __syncthreads();
+        }
+        EACH_ROW {
+            u32 r = row(band, half), partial = (job.slot + job.split) * S::ROWS + r;
+            if (r >= job.rows()) continue;
+            float total = TEAM > 1 ? 0 : sum[band][half];
+            if constexpr (TEAM > 1) UNROLL for (u32 by = 0; by < TEAM; by++) total += posted(tile, by, band, half);
+            // A split may hold no key that this row sees.
+            float share = total == 0 ? 0 : fast_reciprocal(total);
+            float* to = job.splits > 1 ? args.partials + partial * S::SIZE : args.out + job.place(r) * S::SIZE;
+            to += member * COLUMN_STEPS * 16 + lane % 4 * 2;
+            UNROLL for (u32 d = 0; d < 2 * COLUMN_STEPS; d++)
+                *(float2*)(to + 8 * d) = {out[band][d][2 * half] * share, out[band][d][2 * half + 1] * share};
+            if (job.splits > 1 && member == 0 && lane % 4 == 0)
+                args.partials[args.budget * S::ROWS * S::SIZE + partial] = out_base[band][half] + fast_log2(total);
+        }
+    }
+#undef EACH_ROW
+};
+
+template <class S> DEVICE void attend(const AttentionArgs& args) {
+    using Warp = AttentionWarp<S>;
+    using Rows = typename Warp::Rows;
+    dependent_release();
+    const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
+    if (!job.splits) return;
+    const u32 all_tiles = job.tiles(args.window), skipped = all_tiles * job.split / job.splits;
+    const u32 tiles = all_tiles * (job.split + 1) / job.splits - skipped;
+    const int first_key = (job.first_tile(args.window) + skipped) * S::KEYS;
+    const int first_position = job.position(0), end = job.position(S::ROWS - 1) + 1;
+
+    Warp warp;
+    auto keys_of = [&](u32 tile) {
+        u32 key = min(first_key + (int)tile * S::KEYS, (end - 1) / S::KEYS * S::KEYS);
+        return (const u16*)(job.part.pages[key / PAGE] + args.layer_offset) + (job.kv_head() * PAGE + key % PAGE) * S::SIZE;
+    };
+    // Rows past the end may hold NaNs, which a weight of zero would not remove.
+    auto fetch = [&](u8* to, const u16* from, u32 tile) {
+        auto source = [=](u32 first, u32 down) { return from + first * S::SIZE + down * S::SIZE; };
+        Rows::template fetch<S::KEYS, Warp::THREADS>(to, end - first_key - tile * S::KEYS, source);
+    };
+    constexpr u32 TO_VALUES = S::KV_HEADS * PAGE * S::SIZE;
+
+    const u16 *previous = nullptr, *current = keys_of(0);
+    const bool ahead = S::READS_AHEAD && first_key + S::KEYS <= job.part.start;
+    warp.start(job, args.sinks);
+    if (!ahead) dependent_wait();
+    if (tiles) fetch(warp.shared.k, current, 0), fetch(warp.shared.v, current + TO_VALUES, 0);
+    if (ahead) dependent_wait();
+    auto query = [&](u32 first, u32 down) { return args.q + job.place(min(first + down, job.rows() - 1)) * S::SIZE; };
+    Rows::template fetch<S::ROWS, Warp::THREADS>(warp.shared.q, job.rows(), query);
+
+    // The values lag one tile behind the keys. Then half of the warps can weigh before they add and half after, and the
+    // matrix units have work throughout.
+    const bool weighs_first = S::TEAM > 1 && S::TEAMS > 1 && warp.team < S::TEAMS / 2;
+    NO_UNROLL for (u32 tile = 0; tile <= tiles; tile++) {
+        const u16* next = keys_of(tile + 1);
+        copy_wait();
+        __syncthreads();
+        if (tile > 1) fetch(warp.shared.v, previous + TO_VALUES, tile - 1);
+        if (tile > 0) warp.rebase(tile - 1);
+        if (tile < tiles) {
+            warp.score();
+            int key = first_key + tile * S::KEYS;
+            if (key + S::KEYS - 1 > first_position || end - key > args.window) warp.mask(job, key, args.window);
+        }
+        copy_wait();
+        __syncthreads();
+        if (tile + 1 < tiles) fetch(warp.shared.k, next, tile + 1);
+        if (weighs_first && tile < tiles) warp.weigh(tile, args.scale * LOG2_E);
+        if (tile > 0) warp.add_values(tile - 1);
+        if (!weighs_first && tile < tiles) warp.weigh(tile, args.scale * LOG2_E);
+        previous = current, current = next;
+    }
+    warp.finish(args, job, tiles);
+}

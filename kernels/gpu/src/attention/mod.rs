@@ -1,0 +1,236 @@
+//! Causal softmax attention over pages of keys and values: the host's side of `source/attention.cuh`.
+
+mod cases;
+mod tile;
+
+use bytemuck::NoUninit;
+pub(crate) use cases::cases;
+use hearth_quant::Heads;
+pub use tile::Tile;
+
+use crate::{Device, Error, Info, Kernel, Launch, PAGE, Result, Source, Stream};
+
+const MERGE_THREADS: usize = 256;
+
+/// The heads of an attention layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Values in a head: a multiple of 16.
+    pub size: usize,
+}
+
+impl Shape {
+    /// A layer's bytes in a page: the keys as f16 `[kv head][PAGE][size]`, then the values likewise.
+    pub fn page_bytes(&self) -> usize {
+        2 * self.kv_heads * PAGE * self.size * 2
+    }
+
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+}
+
+impl From<&Heads<'_>> for Shape {
+    fn from(&Heads { heads, kv_heads, size, .. }: &Heads) -> Shape {
+        Shape { heads, kv_heads, size }
+    }
+}
+
+/// One layer's attention for one step. Addresses are the device's, aligned to 16 bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// The step's [`Part`](crate::Part)s, which cover its rows in order.
+    pub parts: u64,
+    /// How many there are. It may be an upper bound, at some cost in speed for parts of several tokens.
+    pub part_count: usize,
+    /// Rows in the step.
+    pub tokens: usize,
+    /// Where this layer starts in a page. The step's own keys and values are there already.
+    pub layer_offset: usize,
+    /// The queries as f16 `[token][head][size]`, not scaled.
+    pub q: u64,
+    /// The result as f32 `[token][head][size]`.
+    pub out: u64,
+    /// [`Attention::scratch_bytes`] of any content.
+    pub scratch: u64,
+    /// The factor on the scores, above zero.
+    pub scale: f32,
+    /// How many tokens a query sees, itself included, where not all. Pages wholly before a window are not read.
+    pub window: Option<usize>,
+    /// For each query head, an unscaled f32 score that joins the softmax and has no value.
+    pub sinks: Option<u64>,
+}
+
+/// The twin of `AttentionArgs` in `source/attention_jobs.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, NoUninit)]
+struct Args {
+    parts: u64,
+    q: u64,
+    out: u64,
+    partials: u64,
+    sinks: u64,
+    layer_offset: u64,
+    tokens: i32,
+    part_count: i32,
+    wave: i32,
+    budget: i32,
+    window: i32,
+    scale: f32,
+}
+
+/// The kernels for one shape, for steps of any length.
+#[derive(Clone)]
+pub struct Attention {
+    shape: Shape,
+    /// One for each of [`Self::ROWS`].
+    variants: Vec<Variant>,
+}
+
+#[derive(Clone)]
+struct Variant {
+    plan: Plan,
+    attend: Kernel,
+    merge: Kernel,
+}
+
+impl Attention {
+    /// The most rows of a part for each variant: one token, a draft, a prompt.
+    const ROWS: [usize; 3] = [16, 64, usize::MAX];
+
+    /// What [`Attention::new`] compiles, for compiling it along with other kernels.
+    pub fn sources(info: &Info, shape: Shape) -> Result<Vec<Source>> {
+        Ok(Self::tiles(info, shape)?.into_iter().flat_map(|tile| Plan::new(info, shape, tile).sources()).collect())
+    }
+
+    /// Compiles the kernels, unless the device has them.
+    pub fn new(device: &Device, shape: Shape) -> Result<Attention> {
+        Self::with_tiles(device, shape, &Self::tiles(device.info(), shape)?)
+    }
+
+    /// The same with tiles of the caller's choice, for measuring them. The last serves all larger steps.
+    pub fn with_tiles(device: &Device, shape: Shape, tiles: &[Tile]) -> Result<Attention> {
+        let plans: Vec<_> = tiles.iter().map(|&tile| Plan::new(device.info(), shape, tile)).collect();
+        let kernels = device.compile(&plans.iter().flat_map(Plan::sources).collect::<Vec<_>>())?;
+        let variant =
+            |(plan, pair): (Plan, &[Kernel])| Variant { plan, attend: pair[0].clone(), merge: pair[1].clone() };
+        Ok(Attention { shape, variants: plans.into_iter().zip(kernels.chunks(2)).map(variant).collect() })
+    }
+
+    fn tiles(info: &Info, shape: Shape) -> Result<Vec<Tile>> {
+        let Shape { heads, kv_heads, size } = shape;
+        let valid = size > 0 && heads > 0 && heads.is_multiple_of(kv_heads);
+        let choose = |&rows| valid.then(|| Tile::choose(size, rows, &info.capabilities)).flatten();
+        (Self::ROWS.iter().map(choose).collect::<Option<_>>()).ok_or_else(|| {
+            Error::Unsupported(format!("attention with {heads} heads of {size} on {kv_heads} key heads"))
+        })
+    }
+
+    /// Bytes of scratch memory for any step of up to `tokens` tokens.
+    pub fn scratch_bytes(&self, tokens: usize) -> usize {
+        let bytes = |Variant { plan, .. }: &Variant| plan.max_budget() * plan.tile.rows() * (self.shape.size + 1) * 4;
+        self.variants[..=self.variant_for(tokens)].iter().map(bytes).max().unwrap_or(0)
+    }
+
+    fn variant_for(&self, longest_part: usize) -> usize {
+        Self::ROWS.partition_point(|&rows| rows < longest_part * self.shape.group()).min(self.variants.len() - 1)
+    }
+
+    /// Queues two dependent launches, whose geometry does not depend on positions.
+    ///
+    /// They read the parts, the page tables and the rows of earlier steps before they wait for the kernel before them. So
+    /// a copy or an ordinary launch must come between any kernel that writes those and this call.
+    pub fn launch(&self, stream: &Stream, call: &Call) -> Result<()> {
+        if !(call.scale > 0.0 && call.scale.is_finite()) || call.window == Some(0) {
+            return Err(Error::Unsupported(format!(
+                "attention with scale {} and window {:?}",
+                call.scale, call.window
+            )));
+        }
+        let Some(other_parts) = call.part_count.min(call.tokens).checked_sub(1) else { return Ok(()) };
+        let Variant { plan, attend, merge } = &self.variants[self.variant_for(call.tokens - other_parts)];
+        let (tile, shape) = (plan.tile, self.shape);
+        let rows = call.tokens * shape.group();
+        let units = (rows.div_ceil(tile.rows()) + other_parts) * shape.kv_heads;
+        let budget = plan.budget(units % plan.wave);
+        let args = Args {
+            parts: call.parts,
+            q: call.q,
+            out: call.out,
+            partials: call.scratch,
+            sinks: call.sinks.unwrap_or(0),
+            layer_offset: call.layer_offset as u64,
+            tokens: call.tokens as i32,
+            part_count: call.part_count as i32,
+            wave: plan.wave as i32,
+            budget: budget as i32,
+            window: call.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            scale: call.scale,
+        };
+        // Of several parts, the short ones may each take blocks beyond the budget.
+        let blocks = budget + if other_parts == 0 { units - units % plan.wave } else { units };
+        let launch = Launch::new([blocks, 1, 1], tile.threads()).shared(tile.shared(shape.size));
+        stream.launch(attend, launch.dependent(), &[&args])?;
+
+        let threads = rows.min(tile.rows()) * shape.size / 4 * plan.merge_ways();
+        let launch = Launch::new([threads.div_ceil(MERGE_THREADS), units.min(budget.div_ceil(2)), 1], MERGE_THREADS);
+        stream.launch(merge, launch.dependent(), &[&args])
+    }
+}
+
+/// A tile on a device.
+#[derive(Clone, Copy)]
+struct Plan {
+    shape: Shape,
+    tile: Tile,
+    /// Blocks that run at once.
+    wave: usize,
+}
+
+impl Plan {
+    fn new(info: &Info, shape: Shape, tile: Tile) -> Plan {
+        let blocks = tile.blocks.min(info.capabilities.blocks_per_sm(tile.shared(shape.size))).max(1);
+        Plan { shape, tile: Tile { blocks, ..tile }, wave: blocks * info.sms }
+    }
+
+    fn max_budget(&self) -> usize {
+        self.wave * if self.tile.is_small() { 1 } else { 2 }
+    }
+
+    /// The blocks that `units` units share: one wave if they nearly fill it, since each split costs a partial result.
+    fn budget(&self, units: usize) -> usize {
+        if self.wave % units.max(1) * 8 <= self.wave { self.wave } else { self.max_budget() }
+    }
+
+    /// Few rows in many splits need many threads for a value.
+    fn merge_ways(&self) -> usize {
+        if self.tile.is_small() { 16 } else { 1 }
+    }
+
+    fn sources(&self) -> [Source; 2] {
+        let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
+        let Tile { teams, team, bands, keys, blocks } = tile;
+        let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
+        let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
+        let source = |name: &str, header: &str, bounds: String| {
+            let text = format!(
+                "#include \"{header}\"
+                struct S {{
+                    static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, ROWS = {rows}, KEYS = {keys};
+                    static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, SHARED = {shared};
+                    static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, READS_AHEAD = {small};
+                }};
+                KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"
+            );
+            Source::new(format!("attention_{name}"), text)
+        };
+        [
+            source("attend", "attention.cuh", format!("{threads}, {blocks}")),
+            source("merge", "attention_jobs.cuh", MERGE_THREADS.to_string()),
+        ]
+    }
+}
