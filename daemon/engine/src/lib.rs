@@ -1,5 +1,6 @@
 //! Tokens in, tokens out.
 
+mod cpu;
 pub mod plan;
 mod serve;
 pub mod state;

@@ -106,17 +106,27 @@ pub struct Experts {
 }
 
 impl Step {
+    /// Its expressions, in front and at the end.
+    pub fn exprs(&self) -> Vec<&Expr> {
+        match self {
+            Step::Store { value, .. } => vec![value],
+            Step::Products { x, products } => products.iter().map(|(_, end)| &end.value).chain([x]).collect(),
+            Step::Attention(step) => vec![&step.q, &step.k, &step.v],
+            Step::Conv(step) => vec![&step.end.value],
+            Step::DeltaRule(_) => vec![],
+            Step::Experts(step) => vec![&step.x, &step.end.value],
+        }
+    }
+
     /// The buffers that it reads, some perhaps twice.
     pub fn reads(&self) -> Vec<Buffer> {
-        let (exprs, views): (Vec<&Expr>, Vec<&View>) = match self {
-            Step::Store { value, .. } => (vec![value], vec![]),
-            Step::Products { x, products } => (products.iter().map(|(_, end)| &end.value).chain([x]).collect(), vec![]),
-            Step::Attention(step) => (vec![&step.q, &step.k, &step.v], vec![]),
-            Step::Conv(step) => (vec![&step.end.value], vec![&step.x]),
-            Step::DeltaRule(step) => (vec![], vec![&step.q, &step.k, &step.v, &step.log_decay, &step.beta]),
-            Step::Experts(step) => (vec![&step.x, &step.end.value], vec![&step.rank, &step.weights]),
+        let views = match self {
+            Step::Conv(step) => vec![&step.x],
+            Step::DeltaRule(step) => vec![&step.q, &step.k, &step.v, &step.log_decay, &step.beta],
+            Step::Experts(step) => vec![&step.rank, &step.weights],
+            _ => vec![],
         };
-        exprs.into_iter().flat_map(Expr::reads).chain(views.into_iter().map(|view| view.buffer)).collect()
+        self.exprs().into_iter().flat_map(Expr::reads).chain(views.into_iter().map(|view| view.buffer)).collect()
     }
 
     /// The buffers that it writes.

@@ -1,0 +1,109 @@
+//! Runs a plan on the CPU. The arithmetic is `hearth_cpu`'s; here are the buffers, the state's layout and the order.
+
+mod rows;
+mod steps;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hearth_cpu::{Kernels, Pool, Scratch};
+use hearth_quant::Route;
+use rows::{Rows, Turns};
+
+use crate::plan::{Plan, Step, Vector};
+use crate::state::{PAGE, Part};
+
+/// A plan that is ready to run. Its state lies at the start of each region's part in RAM.
+pub struct Segment {
+    plan: Plan,
+    /// Each buffer's offset and the size of all, in values per token.
+    layout: (Vec<usize>, usize),
+    /// Each step's bytes in a page, or for steps other than attention in the block.
+    state: Vec<Range<usize>>,
+    page_bytes: usize,
+    block_bytes: usize,
+    buffers: Scratch,
+    turns: Turns,
+    work: Work,
+}
+
+/// What steps work with.
+struct Work {
+    pool: Arc<Pool>,
+    kernels: Kernels,
+    /// A step's inputs, where they are expressions.
+    inputs: [Scratch; 3],
+    routes: Vec<Route>,
+}
+
+impl Segment {
+    /// Lays out the plan's buffers and state.
+    pub fn new(mut plan: Plan, pool: Arc<Pool>) -> Segment {
+        let (mut page_bytes, mut block_bytes, mut state) = (0, 0, vec![]);
+        for step in &mut plan.steps {
+            let (total, bytes) = match step {
+                Step::Attention(step) => (&mut page_bytes, hearth_cpu::page_bytes(&step.heads(), PAGE)),
+                Step::DeltaRule(step) => (&mut block_bytes, 4 * hearth_cpu::delta_state_len(&step.shape())),
+                Step::Conv(step) => {
+                    step.taps = by_age(&step.taps, step.x.width);
+                    (&mut block_bytes, 4 * (step.taps.len() - step.x.width))
+                }
+                _ => (&mut block_bytes, 0),
+            };
+            state.push(*total..*total + bytes);
+            *total += bytes.next_multiple_of(64);
+        }
+        let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
+        let (layout, turns) = (plan.layout(), Turns::new(&plan));
+        Segment { plan, layout, state, page_bytes, block_bytes, buffers: Scratch::default(), turns, work }
+    }
+
+    /// Bytes of RAM that it needs in each page.
+    pub fn page_bytes(&self) -> usize {
+        self.page_bytes
+    }
+
+    /// Bytes of RAM that it needs in each block.
+    pub fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    /// Takes a row for each token of the parts, in order, and gives one. A plan without state needs no parts.
+    pub fn run(&mut self, parts: &mut [Part], input: &[f32]) -> &[f32] {
+        let Segment { plan, layout: (offsets, width), work, .. } = self;
+        let tokens = input.len() / plan.widths[plan.input];
+        let place = |buffer: usize| tokens * offsets[buffer]..tokens * (offsets[buffer] + plan.widths[buffer]);
+        let buffers = self.buffers.take(tokens * *width);
+        buffers[place(plan.input)].copy_from_slice(input);
+        self.turns.fill(&work.pool, parts);
+        for (step, state) in plan.steps.iter().zip(&self.state) {
+            let (outs, rest) = carve(buffers, step.writes().into_iter().map(place).collect());
+            let rows =
+                Rows { level: work.pool.level(), tokens, offsets, widths: &plan.widths, rest, turns: &self.turns };
+            work.run(step, &rows, parts, state.clone(), outs);
+        }
+        &buffers[place(plan.output)]
+    }
+}
+
+/// Taps as one row of channels for each age, so that a convolution is a sum of products of rows.
+fn by_age(taps: &[f32], channels: usize) -> Vector {
+    let len = taps.len() / channels;
+    (0..taps.len()).map(|at| taps[at % channels * len + at / channels]).collect()
+}
+
+/// Splits off `places` for writing, and returns them with the stretches around them and where those start.
+fn carve(mut values: &mut [f32], places: Vec<Range<usize>>) -> (Vec<&mut [f32]>, Vec<rows::Stretch<'_>>) {
+    let mut order: Vec<_> = (0..places.len()).collect();
+    order.sort_by_key(|&index| places[index].start);
+    let (mut outs, mut rest): (Vec<_>, _) = (places.iter().map(|_| &mut [][..]).collect(), vec![]);
+    let mut at = 0;
+    for index in order {
+        let (before, from) = values.split_at_mut(places[index].start - at);
+        (outs[index], values) = from.split_at_mut(places[index].len());
+        rest.push((at, &*before));
+        at = places[index].end;
+    }
+    rest.push((at, values));
+    (outs, rest)
+}

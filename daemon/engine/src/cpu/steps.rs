@@ -1,0 +1,153 @@
+//! Each kind of step, as calls of the kernels.
+
+use std::ops::Range;
+
+use hearth_cpu::{Past, with_scratch};
+use hearth_quant::{Delta, Function, Heads, Mixing, Route};
+
+use super::Work;
+use super::rows::Rows;
+use crate::plan::{Attention, Conv, DeltaRule, Experts, Step};
+use crate::state::{PAGE, Part};
+
+impl Work {
+    /// `state` is the step's bytes in a region, and `outs` are the buffers that it writes.
+    pub fn run(
+        &mut self,
+        step: &Step,
+        rows: &Rows,
+        parts: &mut [Part],
+        state: Range<usize>,
+        mut outs: Vec<&mut [f32]>,
+    ) {
+        match step {
+            Step::Store { value, .. } => rows.store(&self.pool, value, outs[0]),
+            Step::Products { x, products } => {
+                let x = rows.all(&self.pool, x, &mut self.inputs[0]);
+                let targets = products.iter().zip(&mut outs).map(|((matrix, _), out)| (matrix, &mut **out));
+                self.kernels.products(x, targets.collect());
+                products.iter().zip(outs).for_each(|((_, end), out)| rows.finish(&self.pool, end, out));
+            }
+            Step::Attention(step) => self.attention(step, rows, parts, state, outs[0]),
+            Step::Conv(step) => {
+                for (tokens, part) in placed(parts) {
+                    let out = cut(outs[0], &tokens, step.end.value.width);
+                    self.conv(step, rows, tokens, fixed(part, &state), out);
+                }
+            }
+            Step::DeltaRule(step) => {
+                for (tokens, part) in placed(parts) {
+                    let views = [step.q, step.k, step.v, step.log_decay, step.beta];
+                    let inputs = |token| views.map(|view| rows.view(view, tokens.start + token));
+                    let out = cut(outs[0], &tokens, step.v.width);
+                    self.kernels.delta_rule(&step.shape(), fixed(part, &state), &inputs, out);
+                }
+            }
+            Step::Experts(step) => self.experts(step, rows, outs[0]),
+        }
+    }
+
+    fn attention(&mut self, step: &Attention, rows: &Rows, parts: &mut [Part], state: Range<usize>, out: &mut [f32]) {
+        let [q, k, v] = &mut self.inputs;
+        let inputs = [(&step.q, q), (&step.k, k), (&step.v, v)];
+        let inputs = inputs.map(|(expr, scratch)| (rows.all(&self.pool, expr, scratch), expr.width));
+        for (tokens, part) in placed(parts) {
+            let pages: Vec<_> = part.pages.iter().map(|page| within(page.host(), &state)).collect();
+            let past = Past { pages: &pages, page_tokens: PAGE, start: part.start };
+            let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
+            // SAFETY: the part keeps its pages alive, and promises that no other sequence writes to those with new rows.
+            unsafe { self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width)) };
+        }
+    }
+
+    /// `tail` holds the rows before the first of `tokens`, the oldest first.
+    fn conv(&self, step: &Conv, rows: &Rows, tokens: Range<usize>, tail: &mut [f32], out: &mut [f32]) {
+        let (width, kept) = (step.x.width, tail.len() / step.x.width);
+        let fresh = |index: usize| rows.view(step.x, tokens.start + index - kept);
+        self.pool.rows(out, step.end.value.width, &|token, out| {
+            with_scratch(width, |sum| {
+                bytemuck::fill_zeroes(sum);
+                for (index, taps) in (token..).zip(step.taps.chunks(width)) {
+                    rows.level.add_product(sum, taps, if index < kept { &tail[index * width..] } else { fresh(index) });
+                }
+                rows.evaluate(&step.end.value, tokens.start + token, sum, out);
+            });
+        });
+        let staying = kept.saturating_sub(tokens.len());
+        tail.copy_within((kept - staying) * width.., 0);
+        for (index, row) in tail.chunks_mut(width).enumerate().skip(staying) {
+            row.copy_from_slice(fresh(tokens.len() + index));
+        }
+    }
+
+    fn experts(&mut self, step: &Experts, rows: &Rows, out: &mut [f32]) {
+        let mixing = match step.mixing {
+            hearth_plugin::Mixing::Softmax => Mixing::Softmax,
+            hearth_plugin::Mixing::Normalized => Mixing::Normalized,
+            hearth_plugin::Mixing::Plain => Mixing::Plain,
+        };
+        self.routes.resize(rows.tokens * step.used, Route::default());
+        self.pool.rows(&mut self.routes, step.used, &|token, routes| {
+            hearth_cpu::route(
+                token as u32,
+                rows.view(step.rank, token),
+                rows.view(step.weights, token),
+                mixing,
+                routes,
+            );
+        });
+        let x = rows.all(&self.pool, &step.x, &mut self.inputs[0]);
+        self.kernels.experts([&step.gate, &step.up, &step.down], function(step.activation), x, &self.routes, out);
+        rows.finish(&self.pool, &step.end, out);
+    }
+}
+
+/// Each part with its tokens' places among all of the step.
+fn placed<'a, 'b>(parts: &'a mut [Part<'b>]) -> impl Iterator<Item = (Range<usize>, &'a mut Part<'b>)> {
+    parts.iter_mut().scan(0, |end, part| {
+        *end += part.tokens.len();
+        Some((*end - part.tokens.len()..*end, part))
+    })
+}
+
+fn cut<'a>(rows: &'a mut [f32], tokens: &Range<usize>, width: usize) -> &'a mut [f32] {
+    &mut rows[tokens.start * width..tokens.end * width]
+}
+
+fn within(region: *mut [u8], bytes: &Range<usize>) -> *mut [u8] {
+    assert!(bytes.end <= region.len(), "the region was made for another model");
+    std::ptr::slice_from_raw_parts_mut(region.cast::<u8>().wrapping_add(bytes.start), bytes.len())
+}
+
+fn fixed<'a>(part: &'a mut Part, bytes: &Range<usize>) -> &'a mut [f32] {
+    // SAFETY: the bytes lie in the block, which the part has to itself.
+    bytemuck::cast_slice_mut(unsafe { &mut *within(part.block.host(), bytes) })
+}
+
+/// The kernels' name for a graph's function.
+pub(crate) fn function(function: hearth_plugin::Function) -> Function {
+    match function {
+        hearth_plugin::Function::Sigmoid => Function::Sigmoid,
+        hearth_plugin::Function::Silu => Function::Silu,
+        hearth_plugin::Function::Gelu => Function::Gelu,
+        hearth_plugin::Function::Softplus => Function::Softplus,
+        hearth_plugin::Function::Tanh => Function::Tanh,
+    }
+}
+
+impl Attention {
+    /// Its shape and options, as kernels take them.
+    pub fn heads(&self) -> Heads<'_> {
+        let (size, sinks) = (self.head_size, self.sinks.as_deref());
+        let (heads, kv_heads) = (self.q.width / size, self.k.width / size);
+        Heads { heads, kv_heads, size, scale: self.scale, window: self.window, sinks }
+    }
+}
+
+impl DeltaRule {
+    /// Its shape, as kernels take it.
+    pub fn shape(&self) -> Delta {
+        let size = self.head_size;
+        Delta { key_heads: self.k.width / size, heads: self.v.width / size, size, epsilon: self.epsilon }
+    }
+}

@@ -1,0 +1,109 @@
+//! The gated delta rule, token by token.
+//!
+//! The columns of a head's matrix do not affect each other, so it is stored as panels of 32 columns, and one panel
+//! stays in the first-level cache for a run of tokens. A single pass over it applies a token's update, answers its
+//! query, and recalls what the matrix holds for the next token's key.
+
+use hearth_quant::Delta;
+
+use crate::memory::{Grid, LINE, prefetch_far};
+use crate::panel::{Strip, WIDTH};
+use crate::rows::{dot, load_some, store_some, update};
+use crate::simd::{Vector, dispatch};
+use crate::{Kernels, with_scratch};
+
+/// Tokens in a run.
+const RUN: usize = 16;
+
+/// Values in a sequence's state, which starts at zero.
+pub fn delta_state_len(with: &Delta) -> usize {
+    with.heads * with.size * with.size.next_multiple_of(WIDTH)
+}
+
+impl Kernels {
+    /// Advances one sequence's `state`. `inputs` gives a token's `[q, k, v, log_decay, beta]`.
+    pub fn delta_rule<'a>(
+        &mut self,
+        with: &Delta,
+        state: &mut [f32],
+        inputs: &(dyn Fn(usize) -> [&'a [f32]; 5] + Sync),
+        out: &mut [f32],
+    ) {
+        let (level, size, width) = (self.pool.level(), with.size, with.heads * with.size);
+        let inputs: Vec<_> = (0..out.len() / width).map(inputs).collect();
+        let head_len = delta_state_len(with) / with.heads;
+        let (state, out) = (Grid::new(state, head_len), Grid::new(out, width));
+        self.pool.run(with.heads, &|head| {
+            // SAFETY: a head's state is its piece's alone.
+            let state = unsafe { state.part(head, 0..head_len) }.as_chunks_mut().0;
+            with_scratch(2 * RUN * size, |units| {
+                for (first, run) in (0..).step_by(RUN).zip(inputs.chunks(RUN)) {
+                    let mut outs: [&mut [f32]; RUN] = Default::default();
+                    for (token, row) in (first..).zip(&mut outs[..run.len()]) {
+                        // SAFETY: and so are its columns.
+                        *row = unsafe { out.part(token, head * size..(head + 1) * size) };
+                    }
+                    dispatch!(level, V => advance::<V>(with, head, state, run, units, &mut outs));
+                }
+            });
+        });
+    }
+}
+
+#[inline(always)]
+fn advance<V: Vector>(
+    with: &Delta,
+    head: usize,
+    state: &mut [Strip],
+    run: &[[&[f32]; 5]],
+    units: &mut [f32],
+    outs: &mut [&mut [f32]],
+) {
+    let (size, mut decays) = (with.size, [0.0; RUN]);
+    for (t, &[q, k, _, log_decay, _]) in run.iter().enumerate() {
+        for (which, (x, length)) in [(q, (size as f32).sqrt().recip()), (k, 1.0)].into_iter().enumerate() {
+            let x = &x[head % with.key_heads * size..][..size];
+            let factor = V::splat(length / (dot::<V>(x, x) + with.epsilon).sqrt());
+            update!(V, _old in &mut units[(2 * t + which) * size..][..size], x in x => x.mul(factor));
+        }
+        decays[t] = log_decay[head].exp();
+    }
+    let unit = |t: usize, which: usize| &units[(2 * t + which) * size..][..size];
+    for (index, panel) in state.chunks_exact_mut(size).enumerate() {
+        for left in (0..WIDTH).step_by(2 * V::LANES) {
+            let columns = [left, left + V::LANES];
+            let mut known = [V::zero(); 2];
+            for (strip, &k) in panel.iter().zip(unit(0, 1)) {
+                for half in 0..2 {
+                    known[half] = V::load(&strip[columns[half]..]).fma(V::splat(k), known[half]);
+                }
+            }
+            for (t, &[_, _, v, _, beta]) in run.iter().enumerate() {
+                let (decay, v) = (V::splat(decays[t]), &v[head * size..][..size]);
+                let places = [size.min(index * WIDTH + left), size.min(index * WIDTH + left + V::LANES)];
+                let (mut change, mut answer) = ([V::zero(); 2], [V::zero(); 2]);
+                for half in 0..2 {
+                    change[half] =
+                        load_some::<V>(&v[places[half]..]).sub(known[half].mul(decay)).mul(V::splat(beta[head]));
+                }
+                known = [V::zero(); 2];
+                let (q, k, next) = (unit(t, 0), unit(t, 1), unit((t + 1).min(run.len() - 1), 1));
+                for (i, strip) in panel[..size].iter_mut().enumerate() {
+                    for half in 0..2 {
+                        prefetch_far(strip.as_ptr().addr() + size * size_of::<Strip>() + half * LINE);
+                        let value = V::splat(k[i]).fma(change[half], V::load(&strip[columns[half]..]).mul(decay));
+                        value.store(&mut strip[columns[half]..]);
+                        answer[half] = value.fma(V::splat(q[i]), answer[half]);
+                        known[half] = value.fma(V::splat(next[i]), known[half]);
+                    }
+                }
+                for (answer, place) in answer.into_iter().zip(places) {
+                    match &mut outs[t][place..] {
+                        out if out.len() >= V::LANES => answer.store(out),
+                        out => store_some(answer, out),
+                    }
+                }
+            }
+        }
+    }
+}
