@@ -1,3 +1,15 @@
 //! The crate's tests, as one executable.
 
+mod gguf;
+mod hub;
+mod import;
+mod library;
 mod plugins;
+mod pull;
+
+/// Checks that `result` failed, with `cause` in its message.
+#[track_caller]
+fn assert_refused<T>(result: hearth_models::Result<T>, cause: &str) {
+    let Err(error) = result else { panic!("expected an error with {cause:?}") };
+    assert!(error.to_string().contains(cause), "expected {cause:?} in: {error}");
+}
