@@ -53,7 +53,7 @@ template <Tile T, int COLS> struct Activations {
             const int pass = i / LINES, line = i % LINES;
             if ((pass + 1) * AT_ONCE > T.tokens && pass * AT_ONCE + threadIdx.x / 8 >= T.tokens) continue;
             u8* to = stage + place(threadIdx.x / 8, line, threadIdx.x % 8) + pass * AT_ONCE * PITCH;
-            const uint4* from = x + step * (T.depth() / 8) + starts[pass] + line * 8;
+            const uint4* from = x + (starts[pass] + step * (T.depth() / 8)) + line * 8;
             if constexpr (COLS % T.depth() == 0) copy_async(to, from);
             else copy_async(to, from, step * T.depth() + line * 64 + threadIdx.x % 8 * 8 < COLS);
         }
@@ -61,8 +61,8 @@ template <Tile T, int COLS> struct Activations {
 
     // This lane's `eighth` 8 columns of its token among the n-th eight.
     DEVICE uint4 load(u32 step, int eighth, int n) const {
-        u32 t = threadIdx.x % 4, at = place(lane_index() / 4, 2 * slice_index<T>() + t / 2, t % 2 * 4 + eighth);
-        return *(const uint4*)(ring + step % T.stages * STAGE + at + n * 8 * PITCH);
+        u32 t = threadIdx.x % 4, at = place(lane_index() / 4, 2 * slice_index<T>() + t / 2, t % 2 * 4);
+        return *(const uint4*)(ring + ((step % T.stages * STAGE + at) ^ eighth * 16) + n * 8 * PITCH);
     }
 };
 
@@ -93,24 +93,29 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
 
     // Where a span starts in its first chunk.
     static DEVICE u32 skew(u32 row, u32 span) { return (row * ROW_BYTES + span * SPAN) % 16; }
-    DEVICE u8* staged(u32 span, u32 quad, int i) const { return ring + (span % BUFFERS * HEIGHT + i * T.quads() + quad) * PITCH; }
+    DEVICE u8* staged(u32 span, u32 quad, int i) const {
+        return ring + (span % BUFFERS * HEIGHT + quad) * PITCH + i * T.quads() * PITCH;
+    }
     // The groups of floats would all start in one bank, so their eighths are shuffled.
     static DEVICE u32 shuffled(u32 eighth) { return eighth ^ (eighth / 4 & (W::BYTES == 4 ? 3 : 2)); }
 
     DEVICE void fetch(u32 step) const {
-        if (step % PERIOD != 0) return;
-        const u32 span = step / PERIOD;
-        UNROLL for (int first = 0; first < T.quads() * CHUNKS; first += T.threads()) {
-            const u32 item = first + threadIdx.x, quad = item / CHUNKS, chunk = item % CHUNKS;
-            if (first + T.threads() > T.quads() * CHUNKS && quad >= T.quads()) break;
-            u32 place = chunk;
-            if constexpr (W::IS_FLOAT) place = shuffled(chunk / (W::BYTES / 2)) * (W::BYTES / 2) + chunk % (W::BYTES / 2);
+        // A thread always has the same chunk of a row, so that its addresses differ by constants.
+        constexpr int AT_ONCE = T.threads() / CHUNKS;
+        const u32 span = step / PERIOD, quad = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        if (step % PERIOD != 0 || quad >= AT_ONCE) return;
+        u32 place = chunk;
+        if constexpr (W::IS_FLOAT) place = shuffled(chunk / (W::BYTES / 2)) * (W::BYTES / 2) + chunk % (W::BYTES / 2);
+        const u8* from = matrix + (quad * OWN * ROW_BYTES + chunk * 16 + span * SPAN);
+        u8* to = staged(span, quad, 0) + place * 16;
+        UNROLL for (int first = 0; first < T.quads(); first += AT_ONCE) {
+            if (first + AT_ONCE > T.quads() && first + quad >= T.quads()) break;
             UNROLL for (int i = 0; i < OWN; i++) {
-                const int start = span * SPAN - skew(quad * OWN + i, span);
-                const u8* from = matrix + start + (quad * OWN * ROW_BYTES + chunk * 16) + i * ROW_BYTES;
-                u8* to = staged(span, quad, i) + place * 16;
-                if constexpr (ROWS % HEIGHT == 0 && !RAGGED && CHUNKS * 16 <= SPAN + 16) copy_async(to, from);
-                else copy_async(to, from, first_row + quad * OWN + i < ROWS && start + (int)chunk * 16 < ROW_BYTES);
+                const int row = (first + quad) * OWN + i, back = skew(row, span);
+                const u8* source = from - back + (first * OWN + i) * ROW_BYTES;
+                u8* target = to + (i * T.quads() + first) * PITCH;
+                if constexpr (ROWS % HEIGHT == 0 && !RAGGED && CHUNKS * 16 <= SPAN + 16) copy_async(target, source);
+                else copy_async(target, source, first_row + row < ROWS && (int)(span * SPAN + chunk * 16) - back < ROW_BYTES);
             }
         }
     }

@@ -3,7 +3,9 @@
 use half::f16;
 use hearth_quant::Check;
 
-use crate::{Buffer, Device, Info, Result, Source, Stream, attention};
+use crate::{
+    Buffer, Columns, Device, Info, Part, Parts, Result, Source, Stream, attention, conv, delta, experts, formats, gemm,
+};
 
 /// What a kernel wrote, and what the reference says.
 pub type Outputs = (Vec<f32>, Vec<f32>);
@@ -35,6 +37,11 @@ pub fn cases(info: &Info) -> Vec<Case> {
     #[rustfmt::skip]
     let suites = [
         attention::cases(info),
+        conv::cases(),
+        delta::cases(info),
+        experts::cases(info),
+        formats::cases(),
+        gemm::cases(info),
     ];
     suites.into_iter().flatten().collect()
 }
@@ -71,4 +78,29 @@ pub fn halves(values: &mut [f32]) -> Vec<f16> {
         half
     };
     values.iter_mut().map(round).collect()
+}
+
+/// Parts of these lengths, one after another, whose blocks lie `block_bytes` apart from `blocks` on.
+pub fn parts_of(device: &Device, lens: &[usize], blocks: u64, block_bytes: usize) -> Result<(Buffer, Parts)> {
+    let part = |index: usize| Part {
+        first_row: lens[..index].iter().sum::<usize>() as i32,
+        len: lens[index] as i32,
+        block: blocks + (index * block_bytes) as u64,
+        ..Part::default()
+    };
+    let buffer = device.buffer_of(&Vec::from_iter((0..lens.len()).map(part)))?;
+    let parts = Parts { address: buffer.address(), count: lens.len(), tokens: lens.iter().sum() };
+    Ok((buffer, parts))
+}
+
+/// The values that lie in the first `width` of `columns`.
+pub fn columns_of(rows: &[f32], columns: Columns, width: usize) -> Vec<f32> {
+    rows.chunks(columns.stride).flat_map(|row| &row[columns.start..][..width]).copied().collect()
+}
+
+/// A matrix's bytes as kernels may read them: up to a multiple of 16 bytes after 16 more, which hold NaNs.
+pub fn padded(bytes: &[u8]) -> Vec<u8> {
+    let mut padded = bytes.to_vec();
+    padded.resize((bytes.len() + 16).next_multiple_of(16), 0xff);
+    padded
 }

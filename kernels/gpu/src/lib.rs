@@ -15,14 +15,14 @@ mod driver;
 #[cfg(feature = "emulator")]
 mod emulator;
 mod experts;
+mod formats;
 mod gemm;
 mod info;
 mod launcher;
 mod memory;
 mod step;
 mod stream;
-mod tables;
-mod tile;
+pub mod tile;
 
 pub use check::check;
 pub use compile::{Nvrtc, Source};

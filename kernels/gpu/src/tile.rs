@@ -11,7 +11,8 @@ const MOST_STAGES: usize = 5;
 
 /// A block's share of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tile {
+pub struct Tile {
+    /// Its tokens, a multiple of 8.
     pub tokens: usize,
     /// Warps side by side, each with 16 rows for each operand.
     pub warps: usize,
@@ -33,7 +34,7 @@ pub(crate) struct Operands<'a> {
 }
 
 impl Operands<'_> {
-    pub fn check(self) -> Result<Self> {
+    pub(crate) fn check(self) -> Result<Self> {
         let unit = |format: Format| if format.is_float() { 8 } else { format.block_len() };
         match self.formats.iter().find(|&&format| self.cols == 0 || !self.cols.is_multiple_of(unit(format))) {
             Some(&odd) => {
@@ -51,7 +52,7 @@ impl Tile {
     }
 
     /// With as many stages as leave room for its blocks. Where not even one does, it gives up blocks, slices and warps.
-    pub fn fitted(mut self, operands: Operands, can: &Capabilities) -> Tile {
+    pub(crate) fn fitted(mut self, operands: Operands, can: &Capabilities) -> Tile {
         self.slices = self.slices.min(operands.cols.div_ceil(128).next_power_of_two());
         while can.blocks_per_sm(self.bytes(operands)) < self.blocks {
             let spare = [&mut self.blocks, &mut self.slices, &mut self.warps].into_iter().find(|count| **count > 1);
@@ -63,7 +64,7 @@ impl Tile {
     }
 
     /// For fewer tokens in the same launch, where the freed room holds more stages.
-    pub fn narrowed(self, tokens: usize, operands: Operands) -> Tile {
+    pub(crate) fn narrowed(self, tokens: usize, operands: Operands) -> Tile {
         Tile { tokens, ..self }.deepest(operands, |bytes| bytes <= self.shared)
     }
 
@@ -73,7 +74,7 @@ impl Tile {
     }
 
     /// Whether something computes while its copies are under way, as far as the card allows that.
-    pub fn overlaps(self, can: &Capabilities) -> bool {
+    pub(crate) fn overlaps(self, can: &Capabilities) -> bool {
         self.stages > 1 || self.blocks > 1 || !can.async_copy
     }
 
@@ -94,11 +95,11 @@ impl Tile {
     }
 
     /// The arguments of `KERNEL`.
-    pub fn bounds(self) -> String {
+    pub(crate) fn bounds(self) -> String {
         format!("{}, {}", self.threads(), self.blocks)
     }
 
-    pub fn launch(self, grid: [usize; 3]) -> Launch {
+    pub(crate) fn launch(self, grid: [usize; 3]) -> Launch {
         Launch::new(grid, self.threads()).shared(self.shared)
     }
 
@@ -115,4 +116,15 @@ impl fmt::Display for Tile {
             "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}}}"
         )
     }
+}
+
+/// A tile for experts, and the narrower ones that its kernel has for batches with fewer tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Family {
+    /// The widest tile.
+    pub tile: Tile,
+    /// The tokens of the others, in rising order.
+    pub narrower: &'static [usize],
+    /// It is taken where the average expert has at least this many tokens.
+    pub from: usize,
 }

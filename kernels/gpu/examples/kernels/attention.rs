@@ -1,11 +1,9 @@
 //! Times attention with 16 query heads of 256 on 2 key heads, for the default tiles and their rivals.
 
 use hearth_gpu::attention::{Attention, Call, Shape, Tile};
-use hearth_gpu::check::halves;
-use hearth_gpu::{Buffer, Device, PAGE, Part, Result};
-use hearth_quant::random;
+use hearth_gpu::{Device, PAGE, Part, Result};
 
-use crate::time;
+use crate::{noise, time};
 
 const SHAPE: Shape = Shape { heads: 16, kv_heads: 2, size: 256 };
 const LAYERS: usize = 10;
@@ -104,14 +102,4 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
         row(&format!("{teams},{team},{bands},{keys},{blocks}"), Attention::with_tiles(device, SHAPE, &[tile])?)?;
     }
     Ok(())
-}
-
-/// Random halves: a card runs faster on zeros than on real values.
-fn noise(device: &Device, bytes: usize) -> Result<Buffer> {
-    let (stream, buffer) = (device.stream()?, device.alloc(bytes)?);
-    let piece = device.buffer_of(&halves(&mut random::values(1 << 20, bytes as u64)))?;
-    for at in (0..bytes).step_by(piece.bytes()) {
-        stream.copy(buffer.address() + at as u64, piece.address(), piece.bytes().min(bytes - at))?;
-    }
-    stream.sync().map(|()| buffer)
 }

@@ -3,12 +3,16 @@
 //! `cargo run --release -p hearth-gpu --example kernels [SECTION..]`
 
 mod attention;
+mod products;
+mod recurrent;
 
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 use std::{env, io};
 
-use hearth_gpu::{Capabilities, Device, Error, Options, Result, Stream};
+use hearth_gpu::check::halves;
+use hearth_gpu::{Buffer, Capabilities, Device, Error, Options, Result, Stream};
+use hearth_quant::random;
 
 type Section = fn(&Device) -> Result<()>;
 
@@ -19,6 +23,9 @@ const SECTIONS: &[(&str, Section)] = &[
     ("check-turing", |device| check(&device.limited_to(Capabilities::TURING))),
     ("attention-read", attention::read),
     ("attention-write", attention::write),
+    ("dense", products::dense),
+    ("experts", products::experts),
+    ("recurrent", recurrent::run),
 ];
 
 fn main() -> io::Result<ExitCode> {
@@ -71,4 +78,18 @@ fn time(stream: &Stream, calls: usize, work: impl Fn(usize) -> Result<()>) -> Re
     let mut times = events.windows(2).map(|pair| pair[1].since(&pair[0])).collect::<Result<Vec<_>>>()?;
     times.sort();
     Ok(times[2].as_secs_f64() * 1e6 / calls as f64)
+}
+
+/// Random halves: a card runs faster on zeros than on real values.
+fn noise(device: &Device, bytes: usize) -> Result<Buffer> {
+    repeated(device, &halves(&mut random::values(1 << 20, bytes as u64)), bytes)
+}
+
+/// `bytes` bytes of `values`, over and over.
+fn repeated<T: bytemuck::NoUninit>(device: &Device, values: &[T], bytes: usize) -> Result<Buffer> {
+    let (stream, buffer, piece) = (device.stream()?, device.alloc(bytes)?, device.buffer_of(values)?);
+    for at in (0..bytes).step_by(piece.bytes()) {
+        stream.copy(buffer.address() + at as u64, piece.address(), piece.bytes().min(bytes - at))?;
+    }
+    stream.sync().map(|()| buffer)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::{Capabilities, tables};
+use crate::{Capabilities, formats};
 
 macro_rules! headers {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../../source/", $name)))),*] };
@@ -68,7 +68,7 @@ fn splice(file: &str, text: &str, seen: &mut Vec<&'static str>, out: &mut String
     _ = writeln!(out, "#line 1 \"{file}\"");
     for (index, line) in text.lines().enumerate() {
         let included = line.trim_start().strip_prefix("#include \"").and_then(|rest| rest.split('"').next());
-        let mut headers = HEADERS.iter().copied().chain([("tables.cuh", tables::HEADER.as_str())]);
+        let mut headers = HEADERS.iter().copied().chain([("tables.cuh", formats::TABLES.as_str())]);
         match headers.find(|(name, _)| Some(*name) == included) {
             Some((name, header)) if !seen.contains(&name) => {
                 seen.push(name);

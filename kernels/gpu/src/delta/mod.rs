@@ -1,5 +1,8 @@
 //! The gated delta rule: launches `delta.cuh` for writing and `delta_chunks.cuh` for reading.
 
+mod cases;
+
+pub(crate) use cases::cases;
 use hearth_quant::Delta;
 
 use crate::launcher::Kernels;
@@ -44,7 +47,8 @@ impl DeltaRule {
         DeltaRule::with_values(info, shape, columns, if wide { 64 } else { 32 })
     }
 
-    pub(crate) fn with_values(info: &Info, shape: Delta, columns: [Columns; 5], values: usize) -> Result<DeltaRule> {
+    /// As [`Self::new`], for benchmarks of other tiles.
+    pub fn with_values(info: &Info, shape: Delta, columns: [Columns; 5], values: usize) -> Result<DeltaRule> {
         let Delta { key_heads, heads, size, epsilon } = shape;
         if ![32, 64, 128].contains(&size) {
             return Err(Error::Unsupported(format!("a delta rule with heads of {size}: the sizes are 32, 64 and 128")));

@@ -1,7 +1,10 @@
 //! The causal convolution: launches `conv.cuh`.
 
+mod cases;
+
 use crate::launcher::Kernels;
 use crate::{Arg, Columns, Epilogue, Error, Launch, Parts, Result, Source, Stream};
+pub(crate) use cases::cases;
 
 const THREADS: usize = 128;
 /// Tokens for a thread. It also loads the few before them, so longer runs save traffic and cost registers.

@@ -1,24 +1,18 @@
 //! Routed experts for reading: launches `experts.cuh`.
 
+mod cases;
+
+pub(crate) use cases::cases;
 use hearth_quant::{Format, Function, Mixing};
 
 use crate::launcher::Kernels;
-use crate::tile::{Operands, Tile};
+use crate::tile::{Family, Operands, Tile};
 use crate::{Arg, Columns, Error, Info, Launch, Result, Source, Stream};
 
-/// A kernel's tile, and the narrower ones that it has for batches with fewer tokens.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wish {
-    pub tile: Tile,
-    pub narrower: &'static [usize],
-    /// It is taken from this many tokens on for the average expert.
-    pub from: usize,
-}
-
-pub(crate) const WISHES: [Wish; 3] = [
-    Wish { tile: Tile::new(128, 4, 1, 2), narrower: &[32, 64, 96], from: 48 },
-    Wish { tile: Tile::new(64, 4, 1, 3), narrower: &[16, 32], from: 12 },
-    Wish { tile: Tile::new(32, 4, 1, 4), narrower: &[8, 16], from: 0 },
+const FAMILIES: [Family; 3] = [
+    Family { tile: Tile::new(128, 4, 1, 2), narrower: &[32, 64, 96], from: 48 },
+    Family { tile: Tile::new(64, 4, 1, 3), narrower: &[16, 32], from: 12 },
+    Family { tile: Tile::new(32, 4, 1, 4), narrower: &[8, 16], from: 0 },
 ];
 
 const ROUTE: usize = 0;
@@ -68,7 +62,7 @@ pub struct Routing {
 /// Routes many tokens, and multiplies each expert with all of its tokens at once.
 pub struct Experts {
     shape: ExpertsShape,
-    /// For each kept wish: from how many tokens on, and the tiles of the two products.
+    /// For each kept family: from how many tokens on, and the tiles of the two products.
     tiles: Vec<(usize, [Tile; 2])>,
     kernels: Kernels,
 }
@@ -86,10 +80,11 @@ struct Layout {
 impl Experts {
     /// Chooses the kernels, and compiles nothing.
     pub fn new(info: &Info, shape: ExpertsShape) -> Result<Experts> {
-        Experts::with_tiles(info, shape, &WISHES)
+        Experts::with_tiles(info, shape, &FAMILIES)
     }
 
-    pub(crate) fn with_tiles(info: &Info, shape: ExpertsShape, wishes: &[Wish]) -> Result<Experts> {
+    /// As [`Self::new`], for benchmarks of other tiles.
+    pub fn with_tiles(info: &Info, shape: ExpertsShape, families: &[Family]) -> Result<Experts> {
         let ExpertsShape { count, used, width, hidden, mixing, activation, formats: [gate, up, down], .. } = shape;
         if used == 0 || used > count.min(32) || count > 1024 {
             return Err(Error::Unsupported(format!("{used} of {count} experts: the limit is 32 of 1024")));
@@ -124,15 +119,15 @@ impl Experts {
             ("experts_narrow", format!("Narrow<{down:?}, {width}, {hidden}>"), "float", "down"),
         ];
         let mut tiles = vec![];
-        for wish in wishes {
-            let fitted = operands.map(|operands| wish.tile.fitted(operands, &info.capabilities));
-            if wish.from > 0 && !fitted.iter().all(|tile| tile.overlaps(&info.capabilities)) {
+        for family in families {
+            let fitted = operands.map(|operands| family.tile.fitted(operands, &info.capabilities));
+            if family.from > 0 && !fitted.iter().all(|tile| tile.overlaps(&info.capabilities)) {
                 continue;
             }
-            tiles.push((wish.from, fitted));
+            tiles.push((family.from, fitted));
             for (((name, product, out, at), tile), operands) in products.iter().zip(fitted).zip(operands) {
                 let narrower: String =
-                    wish.narrower.iter().map(|&len| format!("{}, ", tile.narrowed(len, operands))).collect();
+                    family.narrower.iter().map(|&len| format!("{}, ", tile.narrowed(len, operands))).collect();
                 let parameters = format!(
                     "const Batch* batches, const u64* slots, const int* sorted, const u16* x, {out}* out, u64 gate, u64 up, u64 down"
                 );
@@ -175,7 +170,8 @@ impl Experts {
         self.product(1, stream, routing, slots, x, out)
     }
 
-    pub(crate) fn product(
+    /// Gate and up (0) or down (1) alone.
+    pub fn product(
         &self,
         which: usize,
         stream: &Stream,

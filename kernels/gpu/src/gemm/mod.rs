@@ -1,5 +1,8 @@
 //! Dense products for reading: launches `gemm.cuh` on the tile that suits the number of tokens.
 
+mod cases;
+
+pub(crate) use cases::cases;
 use hearth_quant::Format;
 
 use crate::launcher::Kernels;
@@ -7,7 +10,7 @@ use crate::tile::{Operands, Tile};
 use crate::{Arg, Epilogue, Info, Result, Source, Stream};
 
 /// From the largest, which is fastest once it fills the card, to the smallest.
-pub(crate) const TILES: [Tile; 4] =
+const TILES: [Tile; 4] =
     [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 2), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
 
 /// Token tiles that run together over all the rows.
@@ -39,7 +42,8 @@ impl Gemm {
         Gemm::with_tiles(info, shape, epilogue, &TILES, 4)
     }
 
-    pub(crate) fn with_tiles(
+    /// As [`Self::new`], for benchmarks of other tiles.
+    pub fn with_tiles(
         info: &Info,
         shape: MatrixShape,
         epilogue: &Epilogue,
