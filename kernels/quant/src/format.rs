@@ -17,11 +17,13 @@ macro_rules! formats {
             }
 
             /// Values in a block.
+            #[inline]
             pub const fn block_len(self) -> usize {
                 match self { $(Format::$name => $len,)* }
             }
 
             /// Bytes in a block.
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Format::$name => $bytes,)* }
             }
@@ -56,11 +58,13 @@ impl Format {
     }
 
     /// Whether values are stored as plain floats.
+    #[inline]
     pub const fn is_float(self) -> bool {
         self.block_len() == 1
     }
 
     /// Bytes that hold `len` values, a whole number of blocks.
+    #[inline]
     pub const fn bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
     }

@@ -19,11 +19,13 @@ pub struct Matrix {
 
 impl Matrix {
     /// Bytes in a row.
+    #[inline]
     pub fn row_bytes(&self) -> usize {
         self.format.bytes(self.cols)
     }
 
     /// The bytes of one row.
+    #[inline]
     pub fn row(&self, index: usize) -> &[u8] {
         &self.data[index * self.row_bytes()..][..self.row_bytes()]
     }
@@ -48,11 +50,13 @@ pub struct Stack {
 
 impl Stack {
     /// Bytes in a matrix.
+    #[inline]
     pub fn matrix_bytes(&self) -> usize {
         self.rows * self.format.bytes(self.cols)
     }
 
     /// The bytes of one matrix.
+    #[inline]
     pub fn matrix(&self, index: usize) -> &[u8] {
         &self.data[index * self.stride..][..self.matrix_bytes()]
     }
