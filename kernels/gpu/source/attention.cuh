@@ -14,21 +14,24 @@ template <u32 SIZE> struct HalfRows {
 
     static DEVICE u32 at(u32 row, u32 chunk) { return row * STRIDE + 16 * (SWIZZLED ? chunk ^ row % 8 : chunk); }
 
-    // From `offset`, on by whole 16×16 squares, in a form that leaves most of a constant step to the instruction.
-    static DEVICE u32 step(u32 offset, u32 down, u32 across) {
-        return (SWIZZLED ? (offset ^ across % 4 * 32) + across / 4 * 128 : offset + across * 32) + down * 16 * STRIDE;
+    // Loads the 16×16 square that lies `down` and `across` squares on from the one where this lane gives `offset`.
+    template <bool TRANSPOSED = false>
+    static DEVICE void load(u32 (&m)[4], const u8* rows, u32 offset, u32 down, u32 across) {
+        const u8* row = rows + (SWIZZLED ? offset ^ across % 4 * 32 : offset);
+        u32 rest = (SWIZZLED ? across / 4 * 128 : across * 32) + down * 16 * STRIDE;
+        TRANSPOSED ? ldmatrix_transposed(m, row, rest) : ldmatrix(m, row, rest);
     }
 
-    // Starts to copy ROWS rows, of which those from `valid` on become zero. source(row) is where a row lies.
-    template <u32 ROWS, u32 THREADS, class Source> static DEVICE void fetch(u8* to, u32 valid, Source source) {
+    // Has THREADS threads start to copy ROWS rows, of which those from `valid` on become zero.
+    template <u32 ROWS, u32 THREADS, class Source> static DEVICE void fetch(u8* to, int valid, Source source) {
         // Whole rows a round, so that a thread keeps its chunk.
         constexpr u32 ROUND = THREADS / CHUNKS;
-        u32 first = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        u32 first = threadIdx.x % THREADS / CHUNKS, chunk = threadIdx.x % THREADS % CHUNKS;
         if (THREADS % CHUNKS && first >= ROUND) return;
         UNROLL for (u32 down = 0; down < ROWS; down += ROUND) {
             if (ROWS % ROUND && first + down >= ROWS) break;
             u8* target = to + at(first + down % 8, chunk) + down / 8 * 8 * STRIDE;
-            copy_async(target, source(first, down) + 8 * chunk, first + down < valid);
+            copy_async(target, source(first, down) + 8 * chunk, (int)down < valid - (int)first);
         }
         copy_commit();
     }
@@ -59,7 +62,8 @@ template <class S> struct AttentionWarp {
     static_assert(S::SHARED == sizeof(Shared) - (TEAM > 1 ? 0 : sizeof(Shared::posts)));
 
     Shared& shared = *dynamic_shared<Shared>();
-    const u32 lane = threadIdx.x % WARP, member = threadIdx.x / WARP % TEAM, team = threadIdx.x / WARP / TEAM;
+    // The shuffle tells the compiler that a warp's lanes agree.
+    const u32 index = shuffle(threadIdx.x / WARP, 0), lane = threadIdx.x % WARP, member = index % TEAM, team = index / TEAM;
     // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8.
     float out[BANDS][2 * COLUMN_STEPS][4] = {}, out_base[BANDS][2];
     float sum[BANDS][2] = {}, sum_base[BANDS][2];
@@ -88,9 +92,9 @@ template <class S> struct AttentionWarp {
         EACH_ROW UNROLL for (auto& score : scores[band]) score[2 * half] = score[2 * half + 1] = 0;
         UNROLL for (u32 d = 0; d < S::SIZE / 16; d++) {
             u32 a[BANDS][4], b[4];
-            UNROLL for (u32 band = 0; band < BANDS; band++) ldmatrix(a[band], shared.q + Rows::step(q, band, d));
+            UNROLL for (u32 band = 0; band < BANDS; band++) Rows::load(a[band], shared.q, q, band, d);
             UNROLL for (u32 n = 0; n < KEY_STEPS; n++) {
-                ldmatrix(b, shared.k + Rows::step(k, n, d));
+                Rows::load(b, shared.k, k, n, d);
                 UNROLL for (u32 band = 0; band < BANDS; band++) {
                     mma(scores[band][2 * n], a[band], b[0], b[1]);
                     mma(scores[band][2 * n + 1], a[band], b[2], b[3]);
@@ -182,7 +186,7 @@ template <class S> struct AttentionWarp {
                 a[band][0] = w.x, a[band][1] = w.y, a[band][2] = w.z, a[band][3] = w.w;
             }
             UNROLL for (u32 d = 0; d < COLUMN_STEPS; d++) {
-                ldmatrix_transposed(b, shared.v + Rows::step(v, n, d));
+                Rows::template load<true>(b, shared.v, v, n, d);
                 UNROLL for (u32 band = 0; band < BANDS; band++) {
                     mma(out[band][2 * d], a[band], b[0], b[1]);
                     mma(out[band][2 * d + 1], a[band], b[2], b[3]);
@@ -233,31 +237,47 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
         u32 key = min(first_key + (int)tile * S::KEYS, (end - 1) / S::KEYS * S::KEYS);
         return (const u16*)(job.part.pages[key / PAGE] + args.layer_offset) + (job.kv_head() * PAGE + key % PAGE) * S::SIZE;
     };
+    // Half of the warps lead, and the others follow. Where one kind does other work, the matrix units serve the other.
+    constexpr bool STAGGERED = S::TEAMS >= 4 && !(S::KNOBS & 1);
+    constexpr bool HALF_FETCH = STAGGERED && HAS_ASYNC_COPY && !(S::KNOBS & 2);
+    const bool leads = STAGGERED && warp.team < S::TEAMS / 2;
+    const bool weighs_first = S::TEAM > 1 && leads, rebases_late = leads && !(S::KNOBS & 4);
     // Rows past the end may hold NaNs, which a weight of zero would not remove.
-    auto fetch = [&](u8* to, const u16* from, u32 tile) {
+    auto fetch = [&](u8* to, const u16* from, u32 tile, bool by_leaders) {
+        if (HALF_FETCH && leads != by_leaders) return;
         auto source = [=](u32 first, u32 down) { return from + first * S::SIZE + down * S::SIZE; };
-        Rows::template fetch<S::KEYS, Warp::THREADS>(to, end - first_key - tile * S::KEYS, source);
+        Rows::template fetch<S::KEYS, Warp::THREADS / (HALF_FETCH ? 2 : 1)>(to, end - first_key - tile * S::KEYS, source);
     };
     constexpr u32 TO_VALUES = S::KV_HEADS * PAGE * S::SIZE;
+    auto prefetch = [&](const u16* keys) {
+        for (u32 at = threadIdx.x * 64; at < S::KEYS * S::SIZE; at += Warp::THREADS * 64)
+            prefetch_l2(keys + at), prefetch_l2(keys + TO_VALUES + at);
+    };
 
-    const u16 *previous = nullptr, *current = keys_of(0);
+    const u16* current = keys_of(0);
     const bool ahead = S::READS_AHEAD && first_key + S::KEYS <= job.part.start;
     warp.start(job, args.sinks);
-    if (!ahead) dependent_wait();
-    if (tiles) fetch(warp.shared.k, current, 0), fetch(warp.shared.v, current + TO_VALUES, 0);
+    if (!ahead) {
+        if (S::READS_AHEAD) prefetch(current);
+        dependent_wait();
+    }
+    if (tiles) fetch(warp.shared.k, current, 0, true), fetch(warp.shared.v, current + TO_VALUES, 0, false);
+    if (S::KNOBS & 8 && tiles > 1) prefetch(keys_of(1));
     if (ahead) dependent_wait();
     auto query = [&](u32 first, u32 down) { return args.q + job.place(min(first + down, job.rows() - 1)) * S::SIZE; };
     Rows::template fetch<S::ROWS, Warp::THREADS>(warp.shared.q, job.rows(), query);
 
-    // The values lag one tile behind the keys. Then half of the warps can weigh before they add and half after, and the
-    // matrix units have work throughout.
-    const bool weighs_first = S::TEAM > 1 && S::TEAMS > 1 && warp.team < S::TEAMS / 2;
+    // The values lag one tile behind the keys, so that a tile can be weighed before or after they are added.
     NO_UNROLL for (u32 tile = 0; tile <= tiles; tile++) {
-        const u16* next = keys_of(tile + 1);
+        // Looked up before the barrier, which hides the wait.
+        const u16* previous = keys_of(max(tile, 1u) - 1);
         copy_wait();
         __syncthreads();
-        if (tile > 1) fetch(warp.shared.v, previous + TO_VALUES, tile - 1);
-        if (tile > 0) warp.rebase(tile - 1);
+        if (tile > 1) fetch(warp.shared.v, previous + TO_VALUES, tile - 1, false);
+        const u16* next = keys_of(tile + 1);
+        // Plain copies are waited for at once, so their bytes had better be near.
+        if ((!HAS_ASYNC_COPY || S::KNOBS & 16) && tile + 1 < tiles) prefetch(next);
+        if (!rebases_late && tile > 0) warp.rebase(tile - 1);
         if (tile < tiles) {
             warp.score();
             int key = first_key + tile * S::KEYS;
@@ -265,11 +285,11 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
         }
         copy_wait();
         __syncthreads();
-        if (tile + 1 < tiles) fetch(warp.shared.k, next, tile + 1);
+        if (tile + 1 < tiles) fetch(warp.shared.k, next, tile + 1, true);
+        if (rebases_late && tile > 0) warp.rebase(tile - 1);
         if (weighs_first && tile < tiles) warp.weigh(tile, args.scale * LOG2_E);
         if (tile > 0) warp.add_values(tile - 1);
         if (!weighs_first && tile < tiles) warp.weigh(tile, args.scale * LOG2_E);
-        previous = current, current = next;
     }
     warp.finish(args, job, tiles);
 }

@@ -132,18 +132,20 @@ template <class T> DEVICE T redux_min(T x) { return __reduce_min_sync(~0u, x); }
 
 // Loads 8×8 matrices of halves from shared memory. Lane 8i + r gives the address of row r of matrix i: 16 aligned bytes.
 // m[i] receives columns 2t and 2t + 1 of row g; when transposed, rows 2t and 2t + 1 of column g.
-#define LOAD_MATRICES(name, mode)                                                          \
-    DEVICE void name(u32 (&m)[4], const void* row) {                                       \
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                      \
-                     : "r"(shared_address(row))                                            \
-                     : "memory");                                                          \
-    }                                                                                      \
-    DEVICE void name(u32 (&m)[2], const void* row) {                                       \
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2" mode ".shared.b16 {%0, %1}, [%2];"    \
-                     : "=r"(m[0]), "=r"(m[1])                                              \
-                     : "r"(shared_address(row))                                            \
-                     : "memory");                                                          \
+// A constant given as `offset`, in bytes, is sure to become part of the instruction; added to `row` it may not.
+#define LOAD_MATRICES(name, mode)                                                                                      \
+    DEVICE void name(u32 (&m)[4], const void* row, u32 offset = 0) {                                                   \
+        asm volatile("{ .reg .u32 at; add.u32 at, %4, %5;"                                                             \
+                     "ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [at]; }"                      \
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                                                  \
+                     : "r"(shared_address(row)), "r"(offset)                                                           \
+                     : "memory");                                                                                      \
+    }                                                                                                                  \
+    DEVICE void name(u32 (&m)[2], const void* row) {                                                                   \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2" mode ".shared.b16 {%0, %1}, [%2];"                                \
+                     : "=r"(m[0]), "=r"(m[1])                                                                          \
+                     : "r"(shared_address(row))                                                                        \
+                     : "memory");                                                                                      \
     }
 LOAD_MATRICES(ldmatrix, "")
 LOAD_MATRICES(ldmatrix_transposed, ".trans")

@@ -23,11 +23,19 @@ pub fn read(device: &Device) -> Result<()> {
         (1, 1200, 32_768),
         (1, 4096, 126_976),
     ];
+    let main = |knobs| Tile { knobs, ..Tile::new(4, 2, 2, 64, 1) };
+    let simple = |keys, knobs| Tile { knobs, ..Tile::new(8, 1, 1, keys, 1) };
     let rivals = [
-        Tile::new(8, 1, 1, 64, 1),
-        Tile::new(8, 1, 1, 32, 1),
+        main(1),
+        main(2),
+        main(4),
+        main(6),
+        main(16),
+        simple(64, 0),
+        simple(64, 1),
+        simple(32, 0),
+        simple(32, 1),
         Tile::new(2, 2, 2, 32, 2),
-        Tile::new(4, 2, 2, 32, 1),
         Tile::new(4, 1, 1, 32, 1),
     ];
     println!("us and TFLOP/s, by sequences x tokens @ depth");
@@ -47,8 +55,19 @@ pub fn write(device: &Device) -> Result<()> {
         (1, 4, 32_768),
         (1, 8, 32_768),
     ];
-    let rivals =
-        [Tile::new(1, 4, 1, 64, 1), Tile::new(1, 2, 1, 32, 4), Tile::new(1, 8, 1, 128, 1), Tile::new(1, 4, 2, 64, 1)];
+    let main = |knobs| Tile { knobs, ..Tile::new(1, 4, 1, 64, 2) };
+    let rivals = [
+        main(8),
+        main(16),
+        main(32),
+        main(64),
+        Tile::new(1, 4, 1, 64, 1),
+        Tile { knobs: 24, ..Tile::new(1, 4, 1, 64, 1) },
+        Tile::new(1, 4, 1, 64, 3),
+        Tile::new(1, 2, 1, 32, 4),
+        Tile::new(1, 8, 1, 128, 1),
+        Tile::new(2, 4, 2, 64, 1),
+    ];
     println!("us and GB/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 4 * LAYERS, |(count, _, start)| {
         (count * start * SHAPE.page_bytes() / PAGE) as f64 / 1e3
@@ -96,10 +115,18 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
     let heading: String =
         steps.iter().map(|(count, len, start)| format!("{:>14} ", format!("{count}x{len}@{start}"))).collect();
     println!("{:14}{heading}", "tile");
+    std::thread::scope(|scope| {
+        rivals
+            .iter()
+            .for_each(|&tile| _ = scope.spawn(move || Attention::with_tiles(device, SHAPE, &[tile]).map(drop)));
+    });
     row("default", Attention::new(device, SHAPE)?)?;
     for &tile in rivals.iter().filter(|tile| tile.fits(SHAPE.size, &device.info().capabilities)) {
-        let Tile { teams, team, bands, keys, blocks } = tile;
-        row(&format!("{teams},{team},{bands},{keys},{blocks}"), Attention::with_tiles(device, SHAPE, &[tile])?)?;
+        let Tile { teams, team, bands, keys, blocks, knobs } = tile;
+        row(
+            &format!("{teams},{team},{bands},{keys},{blocks}/{knobs}"),
+            Attention::with_tiles(device, SHAPE, &[tile])?,
+        )?;
     }
     Ok(())
 }

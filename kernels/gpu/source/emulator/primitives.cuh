@@ -187,8 +187,12 @@ template <class T> T redux_max(T x) { return emulator::reduce("redux_max", x, ma
 template <class T> T redux_min(T x) { return emulator::reduce("redux_min", x, min<T, T>); }
 #endif
 
-template <int N> void ldmatrix(u32 (&m)[N], const void* row) { emulator::load_matrices(m, N, row, false); }
-template <int N> void ldmatrix_transposed(u32 (&m)[N], const void* row) { emulator::load_matrices(m, N, row, true); }
+template <int N> void ldmatrix(u32 (&m)[N], const void* row, u32 offset = 0) {
+    emulator::load_matrices(m, N, (const u8*)row + offset, false);
+}
+template <int N> void ldmatrix_transposed(u32 (&m)[N], const void* row, u32 offset = 0) {
+    emulator::load_matrices(m, N, (const u8*)row + offset, true);
+}
 
 inline void mma_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
     u32 a[] = {a0, a1};

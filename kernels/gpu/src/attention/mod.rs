@@ -208,21 +208,21 @@ impl Plan {
 
     /// Few rows in many splits need many threads for a value.
     fn merge_ways(&self) -> usize {
-        if self.tile.is_small() { 16 } else { 1 }
+        if self.tile.is_small() { if self.tile.knobs & 64 > 0 { 8 } else { 16 } } else { 1 }
     }
 
     fn sources(&self) -> [Source; 2] {
         let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
-        let Tile { teams, team, bands, keys, blocks } = tile;
+        let Tile { teams, team, bands, keys, blocks, knobs } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
-        let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
+        let (ways, min_tiles) = (self.merge_ways(), if small { 1 + knobs / 32 % 2 } else { 256 / keys });
         let source = |name: &str, header: &str, bounds: String| {
             let text = format!(
                 "#include \"{header}\"
                 struct S {{
                     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, ROWS = {rows}, KEYS = {keys};
                     static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, SHARED = {shared};
-                    static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, READS_AHEAD = {small};
+                    static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, READS_AHEAD = {small}, KNOBS = {knobs};
                 }};
                 KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"
             );

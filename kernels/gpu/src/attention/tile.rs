@@ -15,6 +15,8 @@ pub struct Tile {
     pub keys: usize,
     /// Blocks on a multiprocessor, where its shared memory allows that many.
     pub blocks: usize,
+    /// Choices that are still being measured.
+    pub knobs: usize,
 }
 
 /// A thread has 255 registers, and the scores and fragments need the rest.
@@ -23,7 +25,7 @@ const MAX_ACCUMULATORS: usize = 128;
 impl Tile {
     /// A tile with these fields, in order.
     pub const fn new(teams: usize, team: usize, bands: usize, keys: usize, blocks: usize) -> Tile {
-        Tile { teams, team, bands, keys, blocks }
+        Tile { teams, team, bands, keys, blocks, knobs: 0 }
     }
 
     /// The best tile for parts of up to `rows` rows for each key head.
@@ -63,7 +65,7 @@ impl Tile {
 
     /// Whether it is one for writing, where latency counts as much as throughput.
     pub(super) fn is_small(&self) -> bool {
-        self.teams == 1
+        self.teams == 1 || self.team == 4
     }
 
     /// Bytes of shared memory. The kernel asserts that it agrees.

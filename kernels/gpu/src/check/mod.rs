@@ -1,5 +1,7 @@
 //! Runs kernels against the plain reference, for the tests and on a user's own card.
 
+mod prelude;
+
 use half::f16;
 use hearth_quant::Check;
 
@@ -36,6 +38,7 @@ impl Case {
 pub fn cases(info: &Info) -> Vec<Case> {
     #[rustfmt::skip]
     let suites = [
+        prelude::cases(),
         attention::cases(info),
         conv::cases(),
         delta::cases(info),
