@@ -59,12 +59,11 @@ fn load(mut file: File) -> Result<ModuleRef, Box<dyn Error>> {
     // SAFETY: `export!` gives this symbol that type, and `upgrade` checks its magic and version before going on.
     let export = unsafe { library.get::<AbiHeaderRef>(abi::SYMBOL) }.map_err(|_| "it is not a Hearth plugin")?;
     let export = export.upgrade().map_err(one_line)?;
-    let other = |abi: &dyn std::fmt::Display| format!("it is built for ABI {abi}, and this is ABI {}", abi::VERSION);
-    let module = export.init_root_module::<ModuleRef>().map_err(|error| {
-        log::debug!("{error}");
-        other(&format_args!("{} with another layout", export.version_strings()))
-    })?;
-    if module.abi() == abi::VERSION { Ok(module) } else { Err(other(&module.abi()).into()) }
+    let module = export.init_root_module::<ModuleRef>().inspect_err(|error| log::debug!("{error}"));
+    module.ok().filter(|module| module.abi() == abi::VERSION).ok_or_else(|| {
+        let (theirs, ours) = (export.version_strings(), abi::VERSION);
+        format!("it is built for another ABI (hearth-plugin {theirs}) than this Hearth's, which is {ours}").into()
+    })
 }
 
 fn one_line(error: impl ToString) -> String {
