@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::runner::Result;
+
 /// Tokens in a page.
 pub const PAGE: usize = 256;
 
@@ -31,6 +33,21 @@ impl Region {
     pub(crate) fn host(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.host.as_mut_ptr(), self.host.len())
     }
+
+    /// Copies the state into `bytes`, which has the size that the runner gives for its kind.
+    pub fn save(&self, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: both are valid for that length. A step may be appending rows to a page meanwhile: those come
+        // out torn, but lie past the tokens that the caller is saving and are never read.
+        unsafe { bytes[..self.host.len()].as_mut_ptr().copy_from_nonoverlapping(self.host.as_ptr(), self.host.len()) };
+        Ok(())
+    }
+
+    /// Restores what [`Region::save`] gave.
+    pub fn load(&mut self, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the region is borrowed exclusively.
+        unsafe { (*self.host()).copy_from_slice(bytes) };
+        Ok(())
+    }
 }
 
 /// One sequence's share of a step.
@@ -45,4 +62,15 @@ pub struct Part<'a> {
     pub block: &'a mut Region,
     /// How many of the last tokens need logits.
     pub outputs: usize,
+}
+
+impl Part<'_> {
+    /// Among the rows of all parts' tokens, those that need logits.
+    pub(crate) fn output_rows(parts: &[Part]) -> impl Iterator<Item = usize> {
+        let mut end = 0;
+        parts.iter().flat_map(move |part| {
+            end += part.tokens.len();
+            end - part.outputs..end
+        })
+    }
 }

@@ -102,6 +102,17 @@ impl Expr {
         }
     }
 
+    /// The number of terms in it.
+    pub fn terms(&self) -> usize {
+        1 + self.operands().into_iter().map(Expr::terms).sum::<usize>()
+    }
+
+    /// Whether each value can be computed alone: it holds no norm and no rotation.
+    pub fn is_pointwise(&self) -> bool {
+        !matches!(self.term, Term::RmsNorm { .. } | Term::Rope { .. })
+            && self.operands().into_iter().all(Expr::is_pointwise)
+    }
+
     /// The buffers that it reads, some perhaps twice.
     pub fn reads(&self) -> Vec<Buffer> {
         match self.term {

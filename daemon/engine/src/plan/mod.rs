@@ -3,8 +3,12 @@
 //! Ops on a single row (norms, rotations, element-wise arithmetic) get no step of their own. They become
 //! [`Expr`]essions in the front or the end of a step that has real work to do.
 
+mod check;
 mod expr;
+mod fuse;
+mod weights;
 
+pub use check::{Checked, Invalid};
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_plugin::{Function, Mixing};
 use hearth_quant::{Matrix, Stack};
@@ -144,6 +148,15 @@ impl Step {
 }
 
 impl Plan {
+    /// Bytes of the matrices that every token reads.
+    pub fn dense_bytes(&self) -> usize {
+        let bytes = |step: &Step| match step {
+            Step::Products { products, .. } => products.iter().map(|(matrix, _)| matrix.data.len()).sum(),
+            _ => 0,
+        };
+        self.steps.iter().map(bytes).sum()
+    }
+
     /// Places the buffers in one area, so that those in use together never overlap. Returns each one's offset and
     /// the area's size, in values per token: for `n` tokens, a buffer's rows lie together from `n · offset` on.
     pub fn layout(&self) -> (Vec<usize>, usize) {

@@ -1,0 +1,40 @@
+//! A step's result.
+
+/// Logits that share a maximum.
+pub const RUN: usize = 256;
+
+/// Rows of logits, in the order of the parts' outputs.
+#[derive(Clone, Copy)]
+pub struct Logits<'a> {
+    pub(crate) vocabulary: usize,
+    pub(crate) values: &'a [f32],
+    pub(crate) maxima: &'a [f32],
+}
+
+/// The logits after one token.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    /// One for each token of the vocabulary.
+    pub values: &'a [f32],
+    /// The largest of each [`RUN`] values, or NaN where one of them is. With them a sampler reads few of the values.
+    pub maxima: &'a [f32],
+}
+
+impl<'a> Logits<'a> {
+    /// The row of the step's `index`th output.
+    pub fn row(&self, index: usize) -> Row<'a> {
+        let runs = self.vocabulary.div_ceil(RUN);
+        Row {
+            values: &self.values[index * self.vocabulary..][..self.vocabulary],
+            maxima: &self.maxima[index * runs..][..runs],
+        }
+    }
+}
+
+/// The largest of some values, or NaN where one of them is.
+pub(crate) fn maximum(values: &[f32]) -> f32 {
+    // As ordered integers the values are compared by vector instructions, which `f32::max` prevents.
+    let flip = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+    let key = |value: &f32| if value.is_nan() { i32::MAX } else { flip(value.to_bits() as i32) };
+    f32::from_bits(flip(values.iter().map(key).fold(i32::MIN, i32::max)) as u32)
+}

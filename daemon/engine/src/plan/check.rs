@@ -1,0 +1,180 @@
+//! Validates a plugin's graph against the file. Kernels rely on what is established here.
+
+use std::collections::HashSet;
+
+use hearth_models::Gguf;
+use hearth_plugin::{Graph, Id, Op, Weight};
+use hearth_quant::{Matrix, Stack};
+
+use super::weights;
+
+const MOST_OPS: usize = 1 << 16;
+const MOST_EXPERTS: usize = 512;
+const MOST_USED: usize = 16;
+const MOST_TAPS: usize = 8;
+
+/// Why a graph cannot run.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub(super) String);
+
+/// A graph whose ops fit each other and the file.
+pub struct Checked<'a> {
+    pub(super) file: &'a Gguf,
+    pub(super) ops: &'a [Op],
+    pub(super) widths: Vec<usize>,
+    /// The embedding table.
+    pub table: Matrix,
+}
+
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($message)*));
+        }
+    };
+}
+
+impl<'a> Checked<'a> {
+    /// Checks every shape, and that no tensor of the file is left unexplained.
+    pub fn new(file: &'a Gguf, graph: &'a Graph) -> Result<Self, Invalid> {
+        let Some(Op::Embed { table }) = graph.ops.first() else {
+            return Err(Invalid("the graph does not begin with an embedding".into()));
+        };
+        let table = weights::matrix(file, table).map_err(Invalid)?;
+        let mut checked = Checked { file, ops: &graph.ops, widths: vec![table.cols], table };
+        for (id, op) in graph.ops.iter().enumerate().skip(1) {
+            let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
+            checked.widths.push(width);
+        }
+        checked.whole(graph).map_err(Invalid)?;
+        Ok(checked)
+    }
+
+    /// The places where the model can be cut in two, because a single result crosses: the residual. The last one
+    /// is where the head begins.
+    pub fn cuts(&self) -> Vec<Id> {
+        let mut last_use = vec![0; self.ops.len()];
+        for (id, op) in self.ops.iter().enumerate() {
+            op.inputs().into_iter().for_each(|input| last_use[input] = id);
+        }
+        let head = self.ops.iter().rposition(|op| matches!(op, Op::Linear { .. })).unwrap_or(0);
+        let (mut cuts, mut reach) = (vec![], 0);
+        for (id, op) in self.ops[..head].iter().enumerate().filter(|(_, op)| !matches!(op, Op::Constant { .. })) {
+            if reach <= id && !matches!(op, Op::RmsNorm { .. }) {
+                cuts.push(id);
+            }
+            reach = reach.max(last_use[id]);
+        }
+        cuts
+    }
+
+    fn whole(&self, graph: &Graph) -> Result<(), String> {
+        ensure!(self.ops.len() <= MOST_OPS, "the graph has {} ops, and the limit is {MOST_OPS}", self.ops.len());
+        ensure!(graph.context > 0, "the graph allows no tokens");
+        let (logits, tokens) = (self.widths[self.ops.len() - 1], self.table.rows);
+        ensure!(logits == tokens, "the graph gives {logits} logits for {tokens} tokens");
+        let head = self.cuts().last().map(|&cut| &self.ops[cut + 1..]);
+        let plain = |op: &Op| op.state().is_none() && !matches!(op, Op::Rope { .. } | Op::Experts { .. });
+        ensure!(head.is_some_and(|ops| ops.iter().all(plain)), "the graph does not end in a head on one token's row");
+
+        let named = self.ops.iter().flat_map(weights_of).map(|weight| &weight.tensor);
+        let known: HashSet<&String> = named.chain(&graph.ignored).collect();
+        let mut unused = self.file.header().tensors.keys().filter(|name| !known.contains(name));
+        match unused.next() {
+            Some(name) => Err(format!(
+                "the plugin does not use the tensor {name:?} (nor {} more), so its answers would be wrong",
+                unused.count()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The width of the op's result.
+    fn width(&self, op: &Op) -> Result<usize, String> {
+        let inputs: Option<Vec<usize>> = op.inputs().iter().map(|&id| self.widths.get(id).copied()).collect();
+        let inputs = inputs.ok_or("it reads an op that comes later")?;
+        let width = inputs.first().copied().unwrap_or(0);
+        let runs = |size: usize| {
+            ensure!(size > 0 && width.is_multiple_of(size), "a row of {width} is not made of runs of {size}");
+            Ok(width / size)
+        };
+        let sized = |weight: &Option<Weight>, allowed: &[usize]| {
+            let Some(weight) = weight else { return Ok(()) };
+            let len = weights::len(self.file, weight)?;
+            ensure!(allowed.contains(&len), "{:?} has {len} values, where {} are needed", weight.tensor, allowed[0]);
+            Ok(())
+        };
+        match op {
+            Op::Embed { .. } => return Err("only the first op may be an embedding".into()),
+            Op::Constant { weight } => return weights::len(self.file, weight),
+            Op::Linear { weight, .. } => {
+                let Matrix { cols, rows, .. } = weights::matrix(self.file, weight)?;
+                ensure!(cols == width, "{:?} takes {cols} values and gets {width}", weight.tensor);
+                return Ok(rows);
+            }
+            Op::RmsNorm { size, weight, .. } => {
+                runs(*size)?;
+                sized(weight, &[*size, width])?;
+            }
+            Op::Slice { start, len, period, .. } => {
+                let inside = *len > 0 && start.checked_add(*len).is_some_and(|end| end <= *period);
+                ensure!(inside, "a run of {period} has no {len} values from {start} on");
+                return Ok(runs(*period)? * len);
+            }
+            Op::Apply { .. } | Op::Scale { .. } => {}
+            Op::Add { .. } | Op::Mul { .. } => drop(runs(inputs[1])?),
+            Op::Rope { with, .. } => {
+                let (pairs, size) = (with.frequencies.len(), with.head_size);
+                ensure!(pairs > 0 && 2 * pairs <= size, "a head of {size} cannot turn {pairs} pairs");
+                runs(size)?;
+                sized(&with.divisors, &[pairs])?;
+            }
+            Op::Attention { with, .. } => {
+                let (heads, size, k, v) = (runs(with.head_size)?, with.head_size, inputs[1], inputs[2]);
+                ensure!(size.is_multiple_of(16) && size <= 512, "heads of {size} values are not supported");
+                let grouped = k == v && k.is_multiple_of(size) && width.is_multiple_of(k);
+                ensure!(grouped, "{heads} heads of {size} do not fit keys of {k} and values of {v}");
+                ensure!(with.window != Some(0), "the window is empty");
+                sized(&with.sinks, &[heads])?;
+            }
+            Op::Conv { taps, .. } => {
+                let len = weights::len(self.file, taps)?;
+                let fits = len.is_multiple_of(width) && (2..=MOST_TAPS).contains(&(len / width));
+                ensure!(fits, "{:?} does not hold 2 to {MOST_TAPS} taps for each of {width} channels", taps.tensor);
+            }
+            Op::DeltaRule { with, .. } => {
+                let (size, heads) = (with.head_size, inputs[3]);
+                ensure!([32, 64, 128].contains(&size), "recurrent heads of {size} values are not supported");
+                let fits = heads.is_multiple_of(runs(size)?) && inputs[1..] == [width, heads * size, heads, heads];
+                ensure!(fits, "q, k, v, decay and beta of widths {inputs:?} do not fit heads of {size}");
+                return Ok(inputs[2]);
+            }
+            Op::Experts { with, .. } => {
+                let shape = |weight| weights::stack(self.file, weight).map(|s: Stack| [s.cols, s.rows, s.count]);
+                let shapes = [shape(&with.gate)?, shape(&with.up)?, shape(&with.down)?];
+                let (hidden, count, used) = (shapes[0][1], inputs[1], with.used);
+                let needed = [[width, hidden, count], [width, hidden, count], [hidden, width, count]];
+                ensure!(shapes == needed, "gate, up and down have the shapes {shapes:?} and need {needed:?}");
+                ensure!(inputs[2] == count, "{count} experts have {} weights", inputs[2]);
+                let allowed = count <= MOST_EXPERTS && (1..=count.min(MOST_USED)).contains(&used);
+                ensure!(allowed, "it uses {used} of {count} experts; the limits are {MOST_USED} and {MOST_EXPERTS}");
+            }
+        }
+        Ok(width)
+    }
+}
+
+fn weights_of(op: &Op) -> Vec<&Weight> {
+    match op {
+        Op::Embed { table: weight } | Op::Constant { weight } | Op::Linear { weight, .. } => vec![weight],
+        Op::Conv { taps, .. } => vec![taps],
+        Op::RmsNorm { weight, .. } => weight.iter().collect(),
+        Op::Rope { with, .. } => with.divisors.iter().collect(),
+        Op::Attention { with, .. } => with.sinks.iter().collect(),
+        Op::Experts { with, .. } => vec![&with.gate, &with.up, &with.down],
+        Op::Slice { .. } | Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. } => vec![],
+        Op::DeltaRule { .. } => vec![],
+    }
+}

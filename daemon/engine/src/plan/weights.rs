@@ -1,0 +1,54 @@
+//! Finds the weights that a graph names in the file.
+
+use hearth_models::{Gguf, Tensor};
+use hearth_plugin::Weight;
+use hearth_quant::{Matrix, Stack};
+
+use super::Vector;
+
+/// Vectors are decoded into private memory, so a graph may not pass off a large matrix as one.
+const LARGEST_VECTOR: usize = 1 << 22;
+
+fn tensor<'a>(file: &'a Gguf, weight: &Weight) -> Result<&'a Tensor, String> {
+    file.tensor(&weight.tensor).ok_or_else(|| format!("the file has no tensor {:?}", weight.tensor))
+}
+
+/// The weight as one matrix for each expert.
+pub fn stack(file: &Gguf, weight: &Weight) -> Result<Stack, String> {
+    let Tensor { format, shape, data, .. } = tensor(file, weight)?;
+    let size = |axis: usize| shape.get(axis).copied().unwrap_or(1);
+    let (cols, all_rows, count) = (size(0), size(1), shape.iter().skip(2).product());
+    let rows = weight.rows.clone().unwrap_or(0..all_rows);
+    if cols == 0 || count == 0 || rows.is_empty() || rows.end > all_rows {
+        return Err(format!("{:?} of shape {shape:?} has no rows {rows:?}", weight.tensor));
+    }
+    let (row, stride) = (format.bytes(cols), format.bytes(cols) * all_rows);
+    let data = data.slice(rows.start * row..(count - 1) * stride + rows.end * row);
+    Ok(Stack { format: *format, cols, rows: rows.len(), count, stride, data })
+}
+
+/// The weight as one matrix.
+pub fn matrix(file: &Gguf, weight: &Weight) -> Result<Matrix, String> {
+    match stack(file, weight)? {
+        Stack { format, cols, rows, count: 1, data, .. } => Ok(Matrix { format, cols, rows, data }),
+        Stack { count, .. } => Err(format!("{:?} holds {count} matrices, where one is needed", weight.tensor)),
+    }
+}
+
+/// The number of values in a weight that is small enough for [`vector`].
+pub fn len(file: &Gguf, weight: &Weight) -> Result<usize, String> {
+    let Stack { cols, rows, count, .. } = stack(file, weight)?;
+    match cols * rows * count {
+        len @ ..=LARGEST_VECTOR => Ok(len),
+        len => Err(format!("{:?} has {len} values, and a vector may have {LARGEST_VECTOR}", weight.tensor)),
+    }
+}
+
+/// All values of the weight.
+pub fn vector(file: &Gguf, weight: &Weight) -> Result<Vector, String> {
+    let (stack, mut values) = (stack(file, weight)?, vec![0.0; len(file, weight)?]);
+    for (index, part) in values.chunks_mut(stack.cols * stack.rows).enumerate() {
+        stack.format.decode(stack.matrix(index), part);
+    }
+    Ok(values.into())
+}
