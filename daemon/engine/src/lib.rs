@@ -1,8 +1,16 @@
 //! Tokens in, tokens out.
 
 mod cpu;
+mod logits;
+mod machine;
 pub mod plan;
+mod runner;
 mod serve;
 pub mod state;
+mod status;
 
+pub use logits::{Logits, RUN, Row};
+pub use machine::{GpuOptions, Machine, MachineOptions};
+pub use runner::{Error, FEW, Runner, RunnerOptions};
 pub use serve::*;
+pub use status::{CardStatus, Placement};
