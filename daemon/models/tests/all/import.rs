@@ -18,10 +18,14 @@ fn offering(name: &str, changes: Value) -> Mock {
     }
     let mut config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    let changed = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&changed, config.to_string()).unwrap();
-    mock.offer("config.json", changed.path());
+    offer_text(&mock, "config.json", config);
     mock
+}
+
+fn offer_text(mock: &Mock, name: &str, text: impl ToString) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text.to_string()).unwrap();
+    mock.offer(name, file.path());
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {
@@ -57,12 +61,26 @@ fn gives_what_the_converter_gives() {
 }
 
 #[test]
-fn takes_the_template_from_its_own_file() {
-    let (mut mock, template) = (offering("llama", json!({})), tempfile::NamedTempFile::new().unwrap());
-    fs::write(&template, "{{ messages }}").unwrap();
-    mock.offer("chat_template.jinja", template.path());
+fn takes_a_sentencepiece_vocabulary_and_a_template_in_its_own_file() {
+    let mut mock = offering("llama", json!({}));
+    let vocab = json!({"<unk>": 0, "<s>": 1, "<0x0A>": 2, "▁ab": 3, "ab": 4, "a": 5});
+    let merges = ["a b", "▁ ab", "▁a b"];
+    let tokenizer = json!({
+        "added_tokens": [{"id": 0, "content": "<unk>", "special": true}, {"id": 1, "content": "<s>", "special": true}],
+        "post_processor": {"single": [{"SpecialToken": {"id": "<s>"}}]},
+        "model": {"type": "BPE", "byte_fallback": true, "unk_token": "<unk>", "vocab": vocab, "merges": merges},
+    });
+    offer_text(&mock, "tokenizer.json", tokenizer);
+    offer_text(&mock, "tokenizer_config.json", json!({"bos_token": {"content": "<s>"}, "chat_template": "old"}));
+    offer_text(&mock, "chat_template.jinja", "{{ messages }}");
     let model = mock.pull("owner/repo").unwrap();
-    assert_eq!(model.gguf.header().metadata["tokenizer.chat_template"], Meta::Text("{{ messages }}".into()));
+    let header = model.gguf.header();
+    let get = |key| &header.metadata[&format!("tokenizer.ggml.{key}")];
+    let (Meta::List(kinds), Meta::List(scores)) = (get("token_type"), get("scores")) else { panic!("no lists") };
+    assert_eq!(kinds[..7], [2, 3, 6, 1, 1, 1, 5].map(Meta::Int));
+    assert_eq!(scores[3..6], [-1.0, 0.0, -3.0].map(Meta::Float));
+    assert_eq!((get("bos_token_id"), get("add_bos_token")), (&Meta::Int(1), &Meta::Bool(true)));
+    assert_eq!((header.tokenizer("ggml.model"), header.chat_template()), ("llama", "{{ messages }}"));
 }
 
 #[test]
