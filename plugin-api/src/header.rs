@@ -55,7 +55,9 @@ impl Header {
     /// A setting that the file may leave out.
     pub fn optional<T: FromMeta>(&self, key: &str) -> Result<Option<T>> {
         let key = format!("{}.{key}", self.architecture());
-        let read = |meta| T::from_meta(meta).ok_or_else(|| Error(format!("{key} is {meta:?}, not {}", T::KIND)));
+        let read = |meta| {
+            T::from_meta(meta).ok_or_else(|| Error(format!("{key} is {:.80}, not {}", format!("{meta:?}"), T::KIND)))
+        };
         self.metadata.get(&key).map(read).transpose()
     }
 

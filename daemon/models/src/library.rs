@@ -37,11 +37,13 @@ pub struct Listing {
 }
 
 /// What is known of files, for the whole process, so that a file stays mapped once when the folders are set anew.
-static OPEN: LazyLock<Mutex<HashMap<PathBuf, (Weak<Model>, Plugin)>>> = LazyLock::new(Mutex::default);
-static EXAMINED: LazyLock<Mutex<HashMap<PathBuf, Examined>>> = LazyLock::new(Mutex::default);
+type ByPath<T> = LazyLock<Mutex<HashMap<PathBuf, T>>>;
+
+static OPEN: ByPath<(Weak<Model>, Plugin)> = LazyLock::new(Mutex::default);
+static EXAMINED: ByPath<Examined> = LazyLock::new(Mutex::default);
 
 struct Examined {
-    version: (Vec<Option<Stamp>>, Vec<Plugin>),
+    version: (Vec<Stamp>, Vec<Plugin>),
     outcome: Result<Option<Entry>, Arc<Error>>,
 }
 
@@ -112,7 +114,7 @@ impl Library {
         examined.retain(|path, _| path.symlink_metadata().is_ok());
         let mut listing = Listing::default();
         for (name, path) in files {
-            let stamps = shard_paths(&path).map(|shard| Stamp::of(shard.metadata()).ok()).collect();
+            let stamps = shard_paths(&path).map_while(|shard| Stamp::of(shard.metadata()).ok()).collect();
             let version = (stamps, plugins.loaded.clone());
             if examined.get(&path).is_none_or(|known| known.version != version) {
                 let outcome = examine(&name, &path, plugins).inspect_err(|error| log::warn!("skipping {error}"));

@@ -14,7 +14,7 @@ use hearth_plugin::{Header, Meta, TensorInfo};
 use hearth_quant::Format;
 use xxhash_rust::xxh3::Xxh3;
 
-pub(crate) use self::write::write;
+pub(crate) use self::{read::preview, write::write};
 use crate::mapping::Mapping;
 use crate::{Error, Result};
 

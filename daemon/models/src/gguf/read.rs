@@ -18,28 +18,8 @@ type Result<T> = std::result::Result<T, String>;
 /// The metadata and the tensors of `file`, or what is wrong with it.
 pub fn parse(file: &Bytes) -> Result<(Metadata, Vec<(String, Tensor)>)> {
     let head = &file[..file.len().min(MAX_HEADER)];
-    let rest = head.strip_prefix(MAGIC).ok_or("not a GGUF file")?;
-    let mut reader = Reader { rest, values_left: MAX_VALUES };
-    let version = reader.u32()?;
-    if !(2..=3).contains(&version) {
-        return Err(format!("GGUF version {version} is not supported, only little-endian 2 and 3"));
-    }
-    let tensor_count = reader.count("tensors", MAX_ENTRIES)?;
-    let mut metadata = Metadata::new();
-    for _ in 0..reader.count("keys", MAX_ENTRIES)? {
-        let key = reader.text(MAX_NAME)?;
-        let value = reader.u32().and_then(|kind| reader.value(kind, 0)).map_err(|e| format!("key {key:?}: {e}"))?;
-        if metadata.insert(key.clone(), value).is_some() {
-            return Err(format!("key {key:?} occurs twice"));
-        }
-    }
-    let mut entries = Vec::new();
-    for _ in 0..tensor_count {
-        let name = reader.text(MAX_NAME)?;
-        let entry = reader.entry().map_err(|e| format!("tensor {name:?}: {e}"))?;
-        entries.push((name, entry));
-    }
-
+    let mut reader = Reader::new(head)?;
+    let (metadata, mut entries) = reader.header()?;
     let alignment = int(&metadata, ALIGNMENT_KEY).unwrap_or(DEFAULT_ALIGNMENT as i128);
     if !(8..=1 << 30).contains(&alignment) || alignment.count_ones() != 1 {
         return Err(format!("the alignment of {alignment} is not a power of two from 8 up"));
@@ -61,6 +41,15 @@ pub fn parse(file: &Bytes) -> Result<(Metadata, Vec<(String, Tensor)>)> {
     Ok((metadata, tensors.collect::<Result<_>>()?))
 }
 
+/// The metadata of a file of which only the `start` is at hand, or `None` if the header goes on beyond that.
+pub fn preview(start: &[u8]) -> Result<Option<Metadata>> {
+    let mut reader = Reader::new(start)?;
+    match reader.header() {
+        Err(_) if reader.ran_out => Ok(None),
+        header => Ok(Some(header?.0)),
+    }
+}
+
 struct Entry {
     format: Format,
     shape: Vec<usize>,
@@ -71,10 +60,39 @@ struct Entry {
 struct Reader<'f> {
     rest: &'f [u8],
     values_left: usize,
+    ran_out: bool,
 }
 
-impl Reader<'_> {
+impl<'f> Reader<'f> {
+    fn new(file: &'f [u8]) -> Result<Self> {
+        Ok(Reader { rest: file.strip_prefix(MAGIC).ok_or("not a GGUF file")?, values_left: MAX_VALUES, ran_out: false })
+    }
+
+    fn header(&mut self) -> Result<(Metadata, Vec<(String, Entry)>)> {
+        let version = self.u32()?;
+        if !(2..=3).contains(&version) {
+            return Err(format!("GGUF version {version} is not supported, only little-endian 2 and 3"));
+        }
+        let tensor_count = self.count("tensors", MAX_ENTRIES)?;
+        let mut metadata = Metadata::new();
+        for _ in 0..self.count("keys", MAX_ENTRIES)? {
+            let key = self.text(MAX_NAME)?;
+            let value = self.u32().and_then(|kind| self.value(kind, 0)).map_err(|e| format!("key {key:?}: {e}"))?;
+            if metadata.insert(key.clone(), value).is_some() {
+                return Err(format!("key {key:?} occurs twice"));
+            }
+        }
+        let mut entries = Vec::new();
+        for _ in 0..tensor_count {
+            let name = self.text(MAX_NAME)?;
+            let entry = self.entry().map_err(|e| format!("tensor {name:?}: {e}"))?;
+            entries.push((name, entry));
+        }
+        Ok((metadata, entries))
+    }
+
     fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.ran_out = N > self.rest.len();
         let (bytes, rest) = self.rest.split_first_chunk().ok_or("the header ends early: the file is truncated")?;
         self.rest = rest;
         Ok(*bytes)
@@ -91,7 +109,8 @@ impl Reader<'_> {
     /// A number of things that follow, each of a byte or more.
     fn count(&mut self, things: &str, limit: usize) -> Result<usize> {
         let count = self.size()?;
-        if count > limit.min(self.rest.len()) {
+        self.ran_out = count > self.rest.len();
+        if count > limit || self.ran_out {
             return Err(format!("{count} {things} do not fit the header: the file is truncated or corrupt"));
         }
         Ok(count)

@@ -11,8 +11,9 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-/// The longest array that a plugin gets. Vocabularies stay behind.
+/// The longest array and text that a plugin gets. Vocabularies stay behind, and templates cross.
 const MAX_LIST: usize = 4096;
+const MAX_TEXT: usize = 1 << 20;
 
 /// The plugins that the folders held at one moment. Loading again picks up what has changed, and costs little.
 pub struct Plugins {
@@ -124,6 +125,7 @@ fn abridged(header: &Header) -> Header {
     fn crosses(value: &Meta) -> bool {
         match value {
             Meta::List(values) => values.len() <= MAX_LIST && values.iter().all(crosses),
+            Meta::Text(text) => text.len() <= MAX_TEXT,
             _ => true,
         }
     }

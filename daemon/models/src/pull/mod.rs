@@ -5,6 +5,7 @@ mod hub;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use hearth_plugin::Meta;
@@ -12,13 +13,16 @@ use hearth_plugin::Meta;
 pub use hub::Hub;
 use hub::{Remote, Repository};
 
-use crate::gguf::split_name;
+use crate::gguf::{preview, split_name};
 use crate::import::{self, Conversion};
 use crate::spec::{Spec, gigabytes, is_companion};
 use crate::{Error, Gguf, Memory, Model, Plugins, Result};
 
 /// In an imported file: the checksums of the checkpoint, by which a second pull knows that it is done.
 const SOURCE_KEY: &str = "hearth.source_checksums";
+
+/// Bytes that hold the header of any published model.
+const PREVIEW: u64 = 24 << 20;
 
 /// Where [`pull`] fetches from and to.
 pub struct Pull<'a> {
@@ -82,8 +86,27 @@ pub fn pull(wanted: &str, options: &Pull, progress: &mut dyn FnMut(Progress)) ->
     let (index, reason) = spec.choose(&sizes, options.memory)?;
     progress(Progress::Note(&reason));
     let shards = models.values().nth(index).expect("one of the models was chosen");
+    shards.iter().try_for_each(|shard| check_start(&repository, shard, options.plugins))?;
     download::all(&repository, shards, &folder, 0, progress)?;
     Model::open(sizes[index].0, folder.join(shards[0].name()), options.plugins)
+}
+
+/// Refuses an unknown architecture or quant type before a long download rather than after it. What cannot be told from
+/// the start of the file, or goes wrong in fetching that, is left to the download.
+fn check_start(repository: &Repository, file: &Remote, plugins: &Plugins) -> Result<()> {
+    let mut start = Vec::new();
+    if file.size > 8 * PREVIEW
+        && let Ok(response) = repository.open(file, 0)
+    {
+        let _ = response.into_body().into_reader().take(PREVIEW).read_to_end(&mut start);
+    }
+    if start.len() as u64 == PREVIEW
+        && let Some(metadata) = preview(&start).map_err(|reason| Error::bad_file(file.path.as_ref(), reason))?
+        && let Some(Meta::Text(architecture)) = metadata.get("general.architecture")
+    {
+        plugins.serving(architecture)?;
+    }
+    Ok(())
 }
 
 fn pull_checkpoint(

@@ -83,7 +83,22 @@ fn free_space_is_checked_first() {
     let mut mock = offering(&["m.gguf"]);
     mock.state().files[0].0["size"] = (1_u64 << 60).into();
     assert_refused(mock.pull("owner/repo"), "not enough free space");
-    assert_eq!(starts(&mock), [0; 0]);
+    assert_eq!(mock.stored(), [""; 0]);
+}
+
+#[test]
+fn a_large_file_that_cannot_be_served_is_refused_by_its_start() {
+    let cases = [(&b"qwen3"[..], 0, "architecture \"cwen3\""), (b"token_embd.weight", 37, "quant type 99")];
+    for (text, offset, cause) in cases {
+        let mut mock = offering(&["m.gguf"]);
+        let (mut entry, mut bytes) = mock.state().files.remove(0);
+        let at = bytes.windows(text.len()).position(|window| window == text).unwrap();
+        bytes[at + offset] = 99;
+        bytes.resize(30 << 20, 0);
+        entry["size"] = (1_u64 << 40).into();
+        mock.state().files.push((entry, bytes));
+        assert_refused(mock.pull("owner/repo"), cause);
+    }
 }
 
 #[test]
