@@ -15,5 +15,5 @@ pub use gguf::{Gguf, Metadata, Tensor};
 pub use library::{Library, Listing};
 pub use model::{Entry, Model};
 pub use plugins::{Plugin, Plugins};
-pub use pull::{Hub, Progress, Pull, pull};
+pub use pull::{Hub, Progress, Pull, Wheel, pull};
 pub use spec::{Memory, Recommended, catalog};

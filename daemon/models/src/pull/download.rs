@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::Body;
+use ureq::http::Response;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Progress;
-use super::hub::{Remote, Repository};
+use super::hub::Remote;
 use crate::spec::gigabytes;
 use crate::{Error, Result};
 
@@ -18,9 +20,16 @@ const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const CHUNK: usize = 1 << 20;
 
+/// Where files come from.
+pub trait Origin {
+    /// A file's bytes from `start` on if the status is 206, or else all of them.
+    fn open(&self, file: &Remote, start: u64) -> Result<Response<Body>, ureq::Error>;
+    fn explain(&self, error: ureq::Error) -> Error;
+}
+
 /// Brings `files` into `folder`, which must have room for them and `extra` bytes more. None appears before all are in.
 pub fn all(
-    repository: &Repository,
+    origin: &dyn Origin,
     files: &[&Remote],
     folder: &Path,
     extra: u64,
@@ -40,7 +49,7 @@ pub fn all(
         return Err(Error::Pull(format!("not enough free space in {folder}: {needed} are needed and {free} are free")));
     }
     for (file, part) in &missing {
-        fetch(repository, file, part, progress)?;
+        fetch(origin, file, part, progress)?;
     }
     missing.iter().try_for_each(|(file, part)| fs::rename(part, folder.join(file.name())).map_err(Error::io(part)))
 }
@@ -50,16 +59,16 @@ fn part_path(folder: &Path, file: &Remote) -> PathBuf {
     folder.join(format!(".{}.{:016x}.part", file.name(), xxh3_64(file.checksum().as_bytes())))
 }
 
-fn fetch(repository: &Repository, file: &Remote, path: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+fn fetch(origin: &dyn Origin, file: &Remote, path: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
     let disk = File::options().read(true).write(true).create(true).truncate(false).open(path);
     let mut part = disk.and_then(|disk| Part::resume(file, disk, progress)).map_err(Error::io(path))?;
     let (mut furthest, mut failures) = (part.len, 0);
     while part.len < file.size {
-        let Err(error) = part.extend(repository, progress).map_err(Error::io(path))? else { break };
+        let Err(error) = part.extend(origin, progress).map_err(Error::io(path))? else { break };
         failures = if part.len > furthest { 0 } else { failures + 1 };
         furthest = furthest.max(part.len);
         if failures == ATTEMPTS || matches!(error, ureq::Error::StatusCode(400..=428)) {
-            return Err(repository.explain(error));
+            return Err(origin.explain(error));
         }
         std::thread::sleep(FIRST_PAUSE * ((1 << failures) - 1));
     }
@@ -90,7 +99,7 @@ impl<'r> Part<'r> {
     }
 
     /// Appends what one request brings. The outer error is the disk's, and the inner the network's.
-    fn extend(&mut self, from: &Repository, progress: &mut dyn FnMut(Progress)) -> io::Result<Result<(), ureq::Error>> {
+    fn extend(&mut self, from: &dyn Origin, progress: &mut dyn FnMut(Progress)) -> io::Result<Result<(), ureq::Error>> {
         let response = match from.open(self.file, self.len) {
             Ok(response) => response,
             Err(error) => return Ok(Err(error)),

@@ -9,6 +9,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::download::Origin;
 use crate::spec::{Spec, is_plain};
 use crate::{Error, Result};
 
@@ -52,6 +53,17 @@ pub(super) struct Large {
 }
 
 impl Remote {
+    /// A file that is known by its SHA-256.
+    pub fn large(path: &str, size: u64, sha256: &str) -> Remote {
+        Remote {
+            kind: "file".into(),
+            path: path.into(),
+            size,
+            oid: String::new(),
+            lfs: Some(Large { oid: sha256.into() }),
+        }
+    }
+
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }
@@ -73,20 +85,7 @@ impl Hub {
     }
 
     pub(super) fn repository(&self, spec: &Spec) -> Result<Repository<'_>> {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no C toolchain beyond cc")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("hearth/", env!("CARGO_PKG_VERSION")))
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(Duration::from_secs(30)))
-            .timeout_recv_response(Some(Duration::from_secs(60)))
-            // The only way to notice a stalled transfer. One that is merely long resumes where it was cut.
-            .timeout_recv_body(Some(Duration::from_secs(120)));
-        let mut repository =
-            Repository { hub: self, agent: config.build().into(), id: spec.to_string(), files: vec![] };
+        let mut repository = Repository { hub: self, agent: agent(), id: spec.to_string(), files: vec![] };
 
         let mut url = self.url(&format!("api/models/{spec}/tree/main?recursive=true"));
         for _ in 0..MAX_PAGES {
@@ -106,12 +105,24 @@ impl Hub {
     }
 }
 
-impl Repository<'_> {
-    /// A file's bytes from `start` on if the status is 206, or else all of them.
-    pub fn open(&self, file: &Remote, start: u64) -> Result<Response<Body>, ureq::Error> {
-        self.get(&self.hub.url(&format!("{}/resolve/main/{}", self.id, file.path)), start)
-    }
+/// The HTTP client for all downloads.
+pub(super) fn agent() -> Agent {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no C toolchain beyond cc")]
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    let config = Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("hearth/", env!("CARGO_PKG_VERSION")))
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(Duration::from_secs(30)))
+        .timeout_recv_response(Some(Duration::from_secs(60)))
+        // The only way to notice a stalled transfer. One that is merely long resumes where it was cut.
+        .timeout_recv_body(Some(Duration::from_secs(120)));
+    config.build().into()
+}
 
+impl Repository<'_> {
     fn get(&self, url: &str, start: u64) -> Result<Response<Body>, ureq::Error> {
         let mut request = self.agent.get(url);
         if let Some(token) = &self.hub.token {
@@ -122,8 +133,14 @@ impl Repository<'_> {
         }
         request.call()
     }
+}
 
-    pub fn explain(&self, error: ureq::Error) -> Error {
+impl Origin for Repository<'_> {
+    fn open(&self, file: &Remote, start: u64) -> Result<Response<Body>, ureq::Error> {
+        self.get(&self.hub.url(&format!("{}/resolve/main/{}", self.id, file.path)), start)
+    }
+
+    fn explain(&self, error: ureq::Error) -> Error {
         let (id, endpoint) = (&self.id, &self.hub.endpoint);
         Error::Pull(match error {
             // The hub answers 401 for a repository that does not exist, too.

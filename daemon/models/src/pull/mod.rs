@@ -2,6 +2,7 @@
 
 mod download;
 mod hub;
+mod wheel;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use hearth_plugin::Meta;
 
 pub use hub::Hub;
 use hub::{Remote, Repository};
+pub use wheel::Wheel;
 
 use crate::gguf::{preview, split_name};
 use crate::import::{self, Conversion};

@@ -6,6 +6,7 @@ mod import;
 mod library;
 mod plugins;
 mod pull;
+mod wheel;
 
 /// Checks that `result` failed, with `cause` in its message.
 #[track_caller]
