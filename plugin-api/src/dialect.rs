@@ -172,16 +172,9 @@ impl Dialect {
             switch: template.contains("enable_thinking").then(|| "enable_thinking".into()),
             answer: None,
         });
-        let block = |close: &str, form| Calls {
-            open: "<tool_call>\n".into(),
-            close: close.into(),
-            separator: "\n".into(),
-            shared: false,
-            form,
-        };
         let calls = template.contains("<tool_call>").then(|| {
             if !template.contains("<function=") {
-                return block("\n</tool_call>", CallForm::default());
+                return Calls::customary();
             }
             let tags = Tags {
                 call_open: "<function=".into(),
@@ -192,9 +185,16 @@ impl Dialect {
                 value_close: "\n</parameter>\n".into(),
                 call_close: "</function>\n".into(),
             };
-            block("</tool_call>", CallForm::Tagged(tags))
+            Calls { close: "</tool_call>".into(), form: CallForm::Tagged(tags), ..Calls::customary() }
         });
         Self { thinking, calls, ..Self::default() }
+    }
+}
+
+impl Calls {
+    /// A JSON object within `<tool_call>` tags. A model whose dialect has no calls is taught these.
+    pub fn customary() -> Self {
+        Self { open: "<tool_call>\n".into(), close: "\n</tool_call>".into(), separator: "\n".into(), ..Self::default() }
     }
 }
 

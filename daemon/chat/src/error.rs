@@ -1,5 +1,7 @@
 //! Why a request is refused, or fails.
 
+use hearth_engine::EngineError;
+
 /// The result of this crate's functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -37,4 +39,21 @@ pub enum Error {
     /// The engine failed (500).
     #[error("{0}")]
     Engine(String),
+}
+
+impl From<EngineError> for Error {
+    fn from(error: EngineError) -> Self {
+        let message = error.to_string();
+        match error {
+            EngineError::TooLong { tokens, maximum } => Self::Overflow { prompt: tokens, maximum },
+            EngineError::EmptyPrompt
+            | EngineError::UnknownToken { .. }
+            | EngineError::Sampling { .. }
+            | EngineError::Constraint(_) => Self::Invalid(message),
+            EngineError::QueueFull { .. } => Self::QueueFull,
+            EngineError::Load { .. } => Self::Model(message),
+            EngineError::DeviceLost(_) | EngineError::Stopping => Self::Unavailable(message),
+            _ => Self::Engine(message),
+        }
+    }
 }

@@ -21,7 +21,7 @@ pub enum Event {
         /// The tool's name.
         name: String,
     },
-    /// More of the latest call's arguments. Joined, they are a JSON object, unless the output limit cut them short.
+    /// More of the latest call's arguments. Joined, they are a JSON object, unless the reply ended inside them.
     Arguments(String),
     /// A token and its log-probability, if asked for. It comes before the text that the token completes.
     Logprobs(Logprobs),

@@ -1,39 +1,45 @@
 //! What clients are told about a model.
 
-use std::path::PathBuf;
-use std::time::SystemTime;
+use std::ops::Deref;
 
-use hearth_plugin::Sampling;
+use hearth_models::Entry;
 
-/// A model that can be served.
+/// A model that can be served. It dereferences to what is known of its file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelInfo {
-    /// Its name.
-    pub name: String,
+    /// Its file.
+    pub entry: Entry,
     /// Its other names.
     pub aliases: Vec<String>,
-    /// Its file, or its first shard.
-    pub path: PathBuf,
-    /// Bytes in all its shards.
-    pub bytes: u64,
-    /// When its file was last changed.
-    pub modified: SystemTime,
-    /// A hash that identifies its contents.
-    pub identity: u64,
-    /// The file's architecture.
-    pub architecture: String,
-    /// How many weights it has.
-    pub parameters: u64,
-    /// The block format that holds the most of them.
-    pub format: String,
     /// The most tokens in prompt and reply together, as configured.
     pub context: usize,
-    /// Whether it can call tools.
+}
+
+/// A model, and how it converses. It dereferences to what a list shows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelDetails {
+    /// What a list shows.
+    pub info: ModelInfo,
+    /// Its chat template.
+    pub template: String,
+    /// Whether that template knows tools. Other models are told about them in the system message.
     pub tools: bool,
     /// Whether it can think.
     pub thinking: bool,
-    /// Its chat template.
-    pub template: String,
-    /// The sampling that a request gets by default.
-    pub sampling: Sampling,
+}
+
+impl Deref for ModelInfo {
+    type Target = Entry;
+
+    fn deref(&self) -> &Entry {
+        &self.entry
+    }
+}
+
+impl Deref for ModelDetails {
+    type Target = ModelInfo;
+
+    fn deref(&self) -> &ModelInfo {
+        &self.info
+    }
 }

@@ -1,0 +1,250 @@
+//! Writes the grammar of a reply, in llguidance's Lark syntax, from the dialect's markers and the request's schemas.
+
+use hearth_plugin::{CallForm, Calls, Tags, Thinking};
+use llguidance::regex_to_lark;
+use serde_json::{Value, json};
+
+use super::lexicon::Lexicon;
+use super::relax::{DEFINITIONS, Relaxer};
+use crate::schema::Types;
+use crate::tokenizer::Tokenizer;
+use crate::{Error, Result, Tool};
+
+/// White space within JSON: enough to indent, and too little for a model to lose itself in.
+const SPACE: &str = r" |\n[ \t]{0,24}";
+/// Any text, as a regular expression.
+const ANY: &str = "(?s:.*)";
+/// Parametric rules have this many bits, one for each argument that has been written.
+const BITS: usize = 64;
+
+/// What a reply may consist of.
+#[derive(Clone)]
+pub struct Shape<'a> {
+    /// The model may start by thinking. The reasoning itself is free, and is not shown to the grammar.
+    pub thinking: Option<&'a Thinking>,
+    /// The answer may be JSON with this schema, which may be strict.
+    pub json: Option<(Value, bool)>,
+    /// The answer may be text that does not start like a bare call.
+    pub text: bool,
+    /// The answer may be calls to these tools.
+    pub tools: Vec<Tool>,
+    pub calls: &'a Calls,
+    /// It has one call at most.
+    pub single: bool,
+}
+
+impl Shape<'_> {
+    /// Compiles the grammar, relaxing the schemas that are not strict as far as need be.
+    pub fn compile(mut self, lexicon: &Lexicon, tokenizer: &Tokenizer) -> Result<llguidance::Matcher> {
+        if let Ok(matcher) = lexicon.compile(self.write(tokenizer)?) {
+            return Ok(matcher);
+        }
+        let refuse = |what: &str, fault| Error::Invalid(format!("the schema of {what} cannot be enforced: {fault}"));
+        let mut relaxer = Relaxer::new(lexicon);
+        if let Some((schema, strict)) = &mut self.json {
+            relaxer.relax(schema, *strict).map_err(|fault| refuse("the response format", fault))?;
+        }
+        for tool in &mut self.tools {
+            tool.parameters = tool.schema().into_owned();
+            match relaxer.relax(&mut tool.parameters, tool.strict) {
+                Err(fault) if tool.strict => return Err(refuse(&format!("the tool {:?}", tool.name), fault)),
+                Err(_) => tool.parameters = json!({"type": "object"}),
+                Ok(()) => {}
+            }
+        }
+        lexicon.compile(self.write(tokenizer)?).map_err(|fault| refuse("the reply", fault))
+    }
+
+    fn write(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let mut grammar = Grammar { tokenizer, rules: Vec::new() };
+        let mut answers = Vec::new();
+        answers.extend(self.json.clone().map(|(schema, strict)| grammar.rule(json_rule(schema, strict))));
+        answers.extend(self.text.then(|| format!(r"/[^{{\[\s]{ANY}/")));
+        if !self.tools.is_empty() {
+            answers.push(grammar.blocks(self)?);
+        }
+        let thinking = self.thinking.map_or_else(String::new, |Thinking { open, close, .. }| {
+            format!("({} GAP? {} GAP?)?", grammar.marker(open.trim()), grammar.marker(close.trim()))
+        });
+        let (answers, rules) = (answers.join(" | "), grammar.rules.join("\n"));
+        Ok(format!("start: GAP? {thinking} ({answers})\nGAP: /[ \\n]{{1,2}}/\n{rules}\n"))
+    }
+}
+
+/// The rule for JSON that fits `schema`.
+pub fn json_rule(schema: Value, strict: bool) -> String {
+    let mut schema = if schema == true { json!({}) } else { schema };
+    if let Value::Object(keywords) = &mut schema {
+        keywords.insert("x-guidance".into(), json!({"whitespace_pattern": SPACE, "lenient": !strict}));
+    }
+    format!("%json {schema}")
+}
+
+struct Grammar<'a> {
+    tokenizer: &'a Tokenizer,
+    rules: Vec<String>,
+}
+
+impl Grammar<'_> {
+    /// Adds a rule, and returns its name.
+    fn rule(&mut self, body: String) -> String {
+        self.named("rule", "", body)
+    }
+
+    /// A rule whose name is in capitals is one lexeme.
+    fn named(&mut self, stem: &str, options: &str, body: String) -> String {
+        let name = format!("{stem}{}", self.rules.len());
+        self.rules.push(format!("{name}{options}: {body}"));
+        name
+    }
+
+    /// A marker as literals and special tokens.
+    fn marker(&self, text: &str) -> String {
+        let parts = self.tokenizer.split(text.as_bytes()).flat_map(|(plain, special)| {
+            [(!plain.is_empty()).then(|| literal(&text[plain])), special.map(|id| format!("<[{id}]>"))]
+        });
+        parts.flatten().collect::<Vec<_>>().join(" ")
+    }
+
+    fn blocks(&mut self, &Shape { ref tools, calls, single, .. }: &Shape) -> Result<String> {
+        let each: Vec<String> = tools.iter().map(|tool| self.call(tool, calls)).collect::<Result<_>>()?;
+        let call = self.rule(each.join(" | "));
+        let body = match (calls.shared, &calls.form) {
+            (true, CallForm::Json { .. }) => {
+                let more = if single { String::new() } else { format!("(/,({SPACE})?/ {call})*") };
+                format!(r"/\[({SPACE})?/ {call} {more} /({SPACE})?\]/")
+            }
+            (true, _) if !single => format!("{call}+"),
+            _ => call,
+        };
+        let open = if calls.open.is_empty() { String::new() } else { self.marker(calls.open.trim_end()) + " GAP?" };
+        let block = self.rule(format!("{open} {body} {}", self.marker(&calls.close)));
+        let repeats = !single && !calls.shared && !calls.open.is_empty();
+        Ok(if repeats { format!("{block} ({} {block})*", self.marker(&calls.separator)) } else { block })
+    }
+
+    fn call(&mut self, tool: &Tool, calls: &Calls) -> Result<String> {
+        let mut schema = tool.schema().into_owned();
+        if let Value::Object(keywords) = &mut schema {
+            keywords.entry("type").or_insert("object".into());
+        }
+        let body = match &calls.form {
+            CallForm::Json { arguments } => {
+                let (name, object) = (literal(&literal(&tool.name)), self.rule(json_rule(schema, tool.strict)));
+                let head =
+                    format!(r#"/\{{({SPACE})?"name": ?/ {name} /,({SPACE})?/ {} /: ?/"#, literal(&literal(arguments)));
+                format!(r"{} {object} /({SPACE})?\}}/", self.named("HEAD", "", head))
+            }
+            CallForm::Named { name_open, name_close, quote } => {
+                let head = self.marker(&format!("{name_open}{}{name_close}", tool.name));
+                match quote {
+                    None => format!("{head} {}", self.rule(json_rule(schema, tool.strict))),
+                    Some(_) if tool.strict => return Err(unenforceable(tool, "this model does not write it as JSON")),
+                    Some(quote) => format!(r#"{head} "{{" (/{ANY}/ {})* /{ANY}\}}/"#, self.marker(quote)),
+                }
+            }
+            CallForm::Tagged(tags) => {
+                let head = self.marker(&format!("{}{}{}", tags.call_open, tool.name, tags.name_close));
+                format!("{head} {} {}", self.arguments(tool, &schema, tags)?, self.marker(&tags.call_close))
+            }
+        };
+        Ok(self.rule(body))
+    }
+
+    /// Tagged arguments in any order, each at most once, the required ones all.
+    fn arguments(&mut self, tool: &Tool, schema: &Value, tags: &Tags) -> Result<String> {
+        let whole = ["anyOf", "oneOf", "allOf", "$ref", "not", "if", "minProperties", "dependentRequired"];
+        if let Some(keyword) = whole.iter().find(|keyword| tool.strict && schema.get(keyword).is_some()) {
+            return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #")));
+        }
+        let required = |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()));
+        let mut keys: Vec<&String> = schema["properties"].as_object().into_iter().flat_map(|map| map.keys()).collect();
+        keys.sort_by_key(|key| !required(key));
+        let mut arguments =
+            keys.iter().map(|key| self.argument(tool, schema, key, tags)).collect::<Result<Vec<_>>>()?;
+        // Those for which there are no bits follow in the schema's order.
+        let ordered = arguments.split_off(keys.len().min(BITS)).into_iter().zip(keys.iter().skip(BITS));
+        let ordered: String =
+            ordered.map(|(rule, key)| format!(" {rule}{}", if required(key) { "" } else { "?" })).collect();
+        if arguments.is_empty() {
+            return Ok(String::new());
+        }
+        let name = format!("rule{}", self.rules.len());
+        let mut body = match keys.iter().take(BITS).filter(|key| required(key)).count() {
+            0 => "\"\"".into(),
+            count => format!("\"\" %if is_ones([0:{count}])"),
+        };
+        for (bit, argument) in arguments.iter().enumerate() {
+            body += &format!("\n | {argument} {name}::set_bit({bit}) %if bit_clear({bit})");
+        }
+        Ok(format!("{}::0x0{ordered}", self.named("rule", "::_", body)))
+    }
+
+    fn argument(&mut self, tool: &Tool, root: &Value, key: &str, tags: &Tags) -> Result<String> {
+        let (types, mut schema) = (Types::of(root, key), root["properties"][key].clone());
+        let head = |close: &str| format!("{}{key}{close}", tags.key_open);
+        let mut forms = Vec::new();
+        if types.has("string") {
+            let head = self.marker(&head(&tags.key_close));
+            let text = self.bare(tool, root, key, &tags.value_close)?;
+            forms.push(format!("{head} {text}"));
+        }
+        if !types.only_string() {
+            if let Value::Object(keywords) = &mut schema {
+                keywords.extend(DEFINITIONS.iter().filter_map(|&key| Some((key.into(), root.get(key)?.clone()))));
+            }
+            // In quotes, a string would be read with them.
+            if types.has("string") {
+                let others = json!({"type": ["null", "boolean", "number", "array", "object"]});
+                let definitions = DEFINITIONS.map(|key| root.get(key).cloned().unwrap_or(json!({})));
+                schema = json!({"allOf": [schema, others], "$defs": definitions[0], "definitions": definitions[1]});
+            }
+            let value = self.rule(json_rule(schema, tool.strict));
+            let head = self.marker(&head(tags.json_key_close.as_ref().unwrap_or(&tags.key_close)));
+            forms.push(format!("{head} {value} {}", self.marker(&tags.value_close)));
+        }
+        Ok(self.rule(forms.join(" | ")))
+    }
+
+    /// A string without quotes, and the marker that closes it.
+    fn bare(&mut self, tool: &Tool, root: &Value, key: &str, close: &str) -> Result<String> {
+        let schema = Types::string_schema(root, &root["properties"][key]);
+        let mut limits = Vec::new();
+        let choices = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
+        let choices: Vec<String> = choices.filter_map(Value::as_str).map(literal).collect();
+        limits.extend((!choices.is_empty()).then(|| format!("({})", choices.join(" | "))));
+        if tool.strict {
+            let others = ["format", "anyOf", "oneOf", "allOf", "not", "if"];
+            if let Some(keyword) = others.iter().find(|keyword| schema.get(keyword).is_some()) {
+                return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #/properties/{key}")));
+            }
+            limits.extend(schema["pattern"].as_str().map(|pattern| {
+                // A schema's pattern may match anywhere, and a lexeme's must match all.
+                let pattern = regex_to_lark(pattern, "dw");
+                let pattern =
+                    pattern.strip_prefix('^').map_or_else(|| format!("{ANY}(?:{pattern}"), |p| format!("(?:{p}"));
+                pattern.strip_suffix('$').map_or_else(|| format!("/{pattern}){ANY}/"), |p| format!("/{p})/"))
+            }));
+            if let (least, most @ Some(_)) | (least @ Some(_), most) =
+                (schema["minLength"].as_u64(), schema["maxLength"].as_u64())
+            {
+                let most = most.map(|most| most.to_string()).unwrap_or_default();
+                limits.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
+            }
+        }
+        // The lexeme takes in the marker's leading text, or it would swallow that as part of the value.
+        let (lead, special) = self.tokenizer.split(close.as_bytes()).next().unwrap_or_default();
+        limits.push(format!("/{ANY}/"));
+        limits.extend(special.is_none().then(|| format!("~(/{ANY}/ {} /{ANY}/)", literal(close.trim_end()))));
+        let text = self.named("TEXT", "", format!("({}) {}", limits.join(" & "), literal(&close[lead.clone()])));
+        Ok(format!("{text} {}", self.marker(&close[lead.end..])))
+    }
+}
+
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+fn unenforceable(tool: &Tool, fault: &str) -> Error {
+    Error::Invalid(format!("the schema of the tool {:?} cannot be enforced: {fault}", tool.name))
+}

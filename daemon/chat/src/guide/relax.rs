@@ -1,0 +1,89 @@
+//! Finds the keywords of a JSON schema that cannot be enforced, to drop them or to name them.
+
+use serde_json::{Map, Value, json};
+
+use super::grammar::json_rule;
+use super::lexicon::Lexicon;
+
+/// The most trial compilations for one request.
+const TRIALS: usize = 2000;
+/// Keywords that hold the definitions which references point to.
+pub const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+
+/// Tries the parts of schemas one by one.
+pub struct Relaxer<'a> {
+    lexicon: &'a Lexicon,
+    trials: usize,
+    strict: bool,
+    /// The present schema's definitions, each emptied, so that a fault shows where it is and not where it is used.
+    stubs: Map<String, Value>,
+}
+
+impl<'a> Relaxer<'a> {
+    pub fn new(lexicon: &'a Lexicon) -> Self {
+        Self { lexicon, trials: 0, strict: false, stubs: Map::new() }
+    }
+
+    /// Drops from `schema` what cannot be enforced. If it is `strict`, or its structure is at fault, names that instead.
+    pub fn relax(&mut self, schema: &mut Value, strict: bool) -> Result<(), String> {
+        self.strict = strict;
+        self.stubs.clear();
+        if self.fault(schema).is_none() {
+            return Ok(());
+        }
+        let stub =
+            |definitions: &Map<_, _>| definitions.keys().map(|name: &String| (name.clone(), json!({}))).collect();
+        let stubs = DEFINITIONS.iter().filter_map(|&key| Some((key.into(), stub(schema[key].as_object()?))));
+        self.stubs = stubs.collect();
+        self.visit(schema, "#")?;
+        self.stubs.clear();
+        self.fault(schema).map_or(Ok(()), Err)
+    }
+
+    fn visit(&mut self, schema: &mut Value, path: &str) -> Result<(), String> {
+        let defines = DEFINITIONS.iter().any(|key| schema.get(key).is_some());
+        if !defines && self.fault(schema).is_none() {
+            return Ok(());
+        }
+        let Value::Object(keywords) = schema else { return Err(format!("{path} is not a schema")) };
+        for (keyword, value) in keywords.iter_mut() {
+            let inner: Vec<(String, &mut Value)> = match (keyword.as_str(), value) {
+                ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                    named.iter_mut().map(|(name, schema)| (format!("/{name}"), schema)).collect()
+                }
+                ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(list)) => {
+                    list.iter_mut().enumerate().map(|(index, schema)| (format!("/{index}"), schema)).collect()
+                }
+                ("items" | "additionalProperties", schema) => vec![(String::new(), schema)],
+                _ => continue,
+            };
+            inner.into_iter().try_for_each(|(step, schema)| self.visit(schema, &format!("{path}/{keyword}{step}")))?;
+        }
+        // The subschemas are sound now, so the keywords are put back one at a time.
+        for (keyword, value) in std::mem::take(keywords) {
+            schema[&keyword] = value;
+            let Some(fault) = self.fault(schema) else { continue };
+            if self.trials > TRIALS {
+                return Err("it is too large, and parts of it are not supported".into());
+            }
+            if self.strict || ["type", "properties", "required"].contains(&&*keyword) {
+                return Err(format!("the keyword {keyword:?} at {path}: {fault}"));
+            }
+            schema.as_object_mut().map(|keywords| keywords.shift_remove(&keyword));
+        }
+        Ok(())
+    }
+
+    fn fault(&mut self, schema: &Value) -> Option<String> {
+        self.trials += 1;
+        if self.trials > TRIALS {
+            return Some("it is too large to check".into());
+        }
+        let mut schema = schema.clone();
+        if let Value::Object(keywords) = &mut schema {
+            keywords.extend(self.stubs.clone());
+        }
+        let fault = self.lexicon.compile(format!("start: {}", json_rule(schema, self.strict))).err()?;
+        Some(fault.split_once("JSON schema: ").map_or(&*fault, |(_, cause)| cause).into())
+    }
+}
