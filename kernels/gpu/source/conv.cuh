@@ -1,7 +1,7 @@
 // A causal convolution of each channel with its own taps.
 //
-// A sequence's tail, its last TAPS − 1 inputs as [token][channel], lies in its block. A thread takes N channels of a run
-// of RUN tokens. Only a part's first run reads the tail, so that run also writes the new one and nothing races.
+// A sequence's tail, its last TAPS − 1 inputs as [token][channel], lies in its block. A thread takes N channels of
+// a run of RUN tokens. Only a part's first run reads the tail, so that run also writes the new one and nothing races.
 #pragma once
 #include "floats.cuh"
 #include "runs.cuh"
@@ -32,7 +32,9 @@ DEVICE void conv(const Part* parts, int count, u64 offset, const float* x, const
     UNROLL for (int token = 0; token < RUN; token++) {
         if (token >= run.len) break;
         Floats<N> sums = {};
-        UNROLL for (int i = 0; i < N * TAPS; i++) sums[i / TAPS] += weights[i / N][i % N] * window[token + i % TAPS][i / TAPS];
+        UNROLL for (int i = 0; i < N * TAPS; i++) {
+            sums[i / TAPS] += weights[i / N][i % N] * window[token + i % TAPS][i / TAPS];
+        }
         end(first + token, channel, sums);
         if (token + 1 == run.part.len) {
             UNROLL for (int i = 0; i < KEPT; i++) store_floats(tail + i * CHANNELS, window[token + 1 + i]);

@@ -1,7 +1,7 @@
 // The gated delta rule, token by token: for steps of a few tokens, where latency is all.
 //
-// A sequence's state lies in its block as f32 [head][value][key]. The values of a head do not interact, so a block takes
-// 32 of them, and eight lanes share two. The grid is (32 values of a head, part).
+// A sequence's state lies in its block as f32 [head][value][key]. The values of a head do not interact, so a block
+// takes 32 of them, and eight lanes share two. The grid is (32 values of a head, part).
 #pragma once
 #include "floats.cuh"
 #include "step.cuh"
@@ -64,7 +64,8 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
             qq += q * q, kk += k * k, qk += q * k;
             UNROLL for (int j = 0; j < 2; j++) sq[j] += state[j][i / 4][i % 4] * q, sk[j] += state[j][i / 4][i % 4] * k;
         }
-        const float q_unit = fast_rsqrt((warp_sum<8>(qq) + S.epsilon) * S.size), k_unit = fast_rsqrt(warp_sum<8>(kk) + S.epsilon);
+        const float q_unit = fast_rsqrt((warp_sum<8>(qq) + S.epsilon) * S.size);
+        const float k_unit = fast_rsqrt(warp_sum<8>(kk) + S.epsilon);
         const float decay = fast_exp(in.log_decay);
         qk = warp_sum<8>(qk);
         Floats<2> out;

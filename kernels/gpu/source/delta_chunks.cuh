@@ -27,7 +27,8 @@ template <DeltaShape S> struct Chunk {
 };
 
 // c += a · (columns 16k .. 16k + 16 of b)ᵀ, leaving out the rows of b before `from`.
-template <int PITCH> DEVICE void times_rows(float (&c)[4][4], const u32 (&a)[4], const u16 (&b)[CHUNK][PITCH], int k, int from = 0) {
+template <int PITCH>
+DEVICE void times_rows(float (&c)[4][4], const u32 (&a)[4], const u16 (&b)[CHUNK][PITCH], int k, int from = 0) {
     const int lane = lane_index();
     UNROLL for (int n = from / 8; n < 4; n += 2) {
         u32 m[4];
@@ -39,7 +40,10 @@ template <int PITCH> DEVICE void times_rows(float (&c)[4][4], const u32 (&a)[4],
 
 // Columns 16k .. 16k + 16 of a result, as a left operand.
 template <int N> DEVICE void to_operand(u32 (&a)[4], const float (&c)[N][4], int k) {
-    UNROLL for (int i = 0; i < 4; i++) a[i] = pack_halves_saturating(c[2 * k + i / 2][i % 2 * 2], c[2 * k + i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float(&tile)[4] = c[2 * k + i / 2];
+        a[i] = pack_halves_saturating(tile[i % 2 * 2], tile[i % 2 * 2 + 1]);
+    }
 }
 
 template <DeltaShape S> DEVICE void normalize(u16 (&to)[CHUNK][S.size + 8], const float* from, int stride, int len) {
@@ -47,11 +51,13 @@ template <DeltaShape S> DEVICE void normalize(u16 (&to)[CHUNK][S.size + 8], cons
         const int token = first + threadIdx.x / 8, key = threadIdx.x % 8 * 4;
         Floats<4> x[S.size / 32];
         float squares = 0;
-        UNROLL for (int i = 0; i < S.size / 32; i++) x[i] = load_floats<4>(from + min(token, len - 1) * stride + key + 32 * i);
+        const float* row = from + min(token, len - 1) * stride + key;
+        UNROLL for (int i = 0; i < S.size / 32; i++) x[i] = load_floats<4>(row + 32 * i);
         UNROLL for (int i = 0; i < S.size / 8; i++) squares += x[i / 4][i % 4] * x[i / 4][i % 4];
         const float unit = fast_rsqrt(warp_sum<8>(squares) + S.epsilon) * (token < len);
         UNROLL for (int i = 0; i < S.size / 32; i++) {
-            *(uint2*)&to[token][key + 32 * i] = {pack_halves(x[i][0] * unit, x[i][1] * unit), pack_halves(x[i][2] * unit, x[i][3] * unit)};
+            auto pair = [&](int at) { return pack_halves(x[i][at] * unit, x[i][at + 1] * unit); };
+            *(uint2*)&to[token][key + 32 * i] = {pair(0), pair(2)};
         }
     }
 }
@@ -67,7 +73,8 @@ template <DeltaShape S> DEVICE void delta_prepare(const Part* parts, int count, 
     normalize<S>(keys.k, rows.k + first * S.k_stride + blockIdx.y * S.size, S.k_stride, run.len);
     __syncthreads();
     Chunk<S>& chunk = chunks[blockIdx.x];
-    for (u32 i = threadIdx.x; i < sizeof(keys) / 16; i += 4 * WARP) ((uint4*)&chunk.keys[blockIdx.y])[i] = ((uint4*)&keys)[i];
+    uint4* copy = (uint4*)&chunk.keys[blockIdx.y];
+    for (u32 i = threadIdx.x; i < sizeof(keys) / 16; i += 4 * WARP) copy[i] = ((uint4*)&keys)[i];
 
     const int lane = lane_index(), g = lane / 4, t = lane % 4;
     const bool makes_p = warp_index() % 2;
@@ -82,8 +89,9 @@ template <DeltaShape S> DEVICE void delta_prepare(const Part* parts, int count, 
     NO_UNROLL for (int head = blockIdx.y + warp_index() / 2 * S.key_heads; head < S.heads; head += 2 * S.key_heads) {
         ChunkMix& mix = chunk.mixes[head];
         const float beta = lane < run.len ? rows.beta[(first + lane) * S.beta_stride + head] : 0.f;
+        const float log_decay = lane < run.len ? rows.log_decay[(first + lane) * S.decay_stride + head] : 0.f;
         // A decay below the floor leaves nothing either, and would cost the differences of the sums their precision.
-        const float sum = warp_prefix_sum(lane < run.len ? fmaxf(rows.log_decay[(first + lane) * S.decay_stride + head], -30.f) : 0.f);
+        const float sum = warp_prefix_sum(fmaxf(log_decay, -30.f));
         UNROLL for (int r = 0; r < 4; r++) {
             const int i = 8 * r + g;
             const float own = shuffle(sum, i), own_beta = shuffle(beta, i);
@@ -124,10 +132,11 @@ template <int SIZE, int VALUES> struct ChunkStage {
     float v[CHUNK][VALUES + 4];
 };
 
-// Advances `state`, 16 values of a head by all keys, and gives the chunk's outputs before their last factor. Lane (g, t)
-// has values 2g and 2g + 1 as the two halves of each result; `column` is the first one's place in the stage.
+// Advances `state`, 16 values of a head by all keys, and gives the chunk's outputs before their last factor. Lane
+// (g, t) has values 2g and 2g + 1 as the two halves of each result; `column` is the first one's place in the stage.
 template <int SIZE, int VALUES>
-DEVICE void advance(float (&state)[SIZE / 8][4], float (&out)[4][4], const ChunkStage<SIZE, VALUES>& stage, int column) {
+DEVICE void advance(float (&state)[SIZE / 8][4], float (&out)[4][4], const ChunkStage<SIZE, VALUES>& stage,
+                    int column) {
     const int lane = lane_index();
     auto token = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
     float rest[4][4] = {}, u[4][4] = {};
@@ -221,6 +230,7 @@ DEVICE void delta_scan(const Part* parts, u64 offset, DeltaRows rows, const Chun
     }
     if (!computes) return;
     UNROLL for (int i = 0; i < S.size / 4; i++) {
-        store_floats(home + i % 2 * S.size + i / 2 * 8, Floats<2>{{state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]}});
+        const Floats<2> x = {{state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]}};
+        store_floats(home + i % 2 * S.size + i / 2 * 8, x);
     }
 }

@@ -1,29 +1,46 @@
-// Routed experts for reading. A pair is one choice of one token, numbered token · USED + choice.
+// Routed experts for reading. A pair is one choice of one token, numbered token · used + choice.
 //
-// `route_tokens` chooses, `group_pairs` sorts the pairs by expert and cuts each expert's into batches of at most a tile,
-// and the two products run one block for each batch and tile of rows. Atomics decide a pair's place in its group, but
+// `route_tokens` chooses. `group_pairs` sorts the pairs by expert and cuts each expert's into batches of at most a
+// tile. The two products run one block for each batch and tile of rows. Atomics decide a pair's place in its group, but
 // no result depends on that place, so results repeat bit for bit.
 #pragma once
 #include "functions.cuh"
 #include "gemm.cuh"
 #include "route.cuh"
 
-// Places first .. first + len of the sorted pairs. The list is padded with empty batches.
+struct ExpertsShape {
+    int count, used, width, hidden;
+    Mixing mixing;
+    Function activation;
+    int rank_stride, weights_stride;
+    u64 gate_offset, up_offset, down_offset;
+};
+
+// Places first .. first + len of the sorted pairs.
 struct alignas(16) Batch {
     int expert, first, len, pad;
 };
 
-// A warp for each token. `counts` starts as zeros, and `turns` gets each pair's place in its group.
-template <int COUNT, int USED, Mixing MIXING>
-DEVICE void route_tokens(const float* rank, int rank_stride, const float* weights, int weights_stride, int tokens,
-                         int* ids, float* factors, int* counts, int* turns) {
-    const int token = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, pair = token * USED + lane_index();
-    if (token >= tokens) return;
-    Choice choice = route<COUNT, USED, MIXING>(rank + (u64)token * rank_stride, weights + (u64)token * weights_stride);
-    if (lane_index() >= USED) return;
-    ids[pair] = choice.expert;
-    factors[pair] = choice.factor;
-    turns[pair] = atomic_add(counts + choice.expert, 1);
+struct Pass {
+    int* ids;       // each pair's expert
+    float* factors; // and its factor
+    int* counts;    // each expert's pairs; zeros at first
+    u16* hidden;    // a row for each sorted pair
+    int* turns;     // each pair's place among its expert's
+    int* sorted;    // the pairs, by expert
+    Batch* batches; // padded with empty ones
+    int tokens, batch_len, batch_count, pad;
+};
+
+// A warp for each token.
+template <ExpertsShape S> DEVICE void route_tokens(Pass pass, const float* rank, const float* weights) {
+    const u64 token = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, pair = token * S.used + lane_index();
+    if (token >= pass.tokens) return;
+    Choice choice = route<S.count, S.used, S.mixing>(rank + token * S.rank_stride, weights + token * S.weights_stride);
+    if (lane_index() >= S.used) return;
+    pass.ids[pair] = choice.expert;
+    pass.factors[pair] = choice.factor;
+    pass.turns[pair] = atomic_add(pass.counts + choice.expert, 1);
 }
 
 // Replaces N numbers by the sums of those before them, and puts the total after them. For one warp.
@@ -36,71 +53,66 @@ template <int N> DEVICE void prefix_sums(int* values) {
     }
 }
 
-// A thread for each pair and each batch. Every block sums the counts for itself, which saves a launch.
-template <int COUNT>
-DEVICE void group_pairs(const int* ids, const int* counts, const int* turns, int pairs, int batch_len, int batch_count,
-                        int* sorted, Batch* batches) {
-    __shared__ int first_pair[COUNT + 1], first_batch[COUNT + 1];
-    for (int i = threadIdx.x; i < COUNT; i += blockDim.x) {
-        first_pair[i] = counts[i];
-        first_batch[i] = ceil_div(counts[i], batch_len);
+// A thread for each pair, and so for each batch. Every block sums the counts for itself, which saves a launch.
+template <ExpertsShape S> DEVICE void group_pairs(Pass pass) {
+    __shared__ int first_pair[S.count + 1], first_batch[S.count + 1];
+    for (int i = threadIdx.x; i < S.count; i += blockDim.x) {
+        first_pair[i] = pass.counts[i];
+        first_batch[i] = ceil_div(pass.counts[i], pass.batch_len);
     }
     __syncthreads();
-    if (warp_index() < 2) prefix_sums<COUNT>(warp_index() == 0 ? first_pair : first_batch);
+    if (warp_index() < 2) prefix_sums<S.count>(warp_index() == 0 ? first_pair : first_batch);
     __syncthreads();
 
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index < pairs) sorted[first_pair[ids[index]] + turns[index]] = index;
-    if (index >= batch_count) return;
+    if (index < pass.tokens * S.used) pass.sorted[first_pair[pass.ids[index]] + pass.turns[index]] = index;
+    if (index >= pass.batch_count) return;
     int expert = 0;
-    for (int end = COUNT; end - expert > 1;) {
+    for (int end = S.count; end - expert > 1;) {
         const int middle = (expert + end) / 2;
         (first_batch[middle] <= index ? expert : end) = middle;
     }
-    const int first = first_pair[expert] + (index - first_batch[expert]) * batch_len;
-    batches[index] = {expert, first, max(0, min(batch_len, first_pair[expert + 1] - first)), 0};
+    const int first = first_pair[expert] + (index - first_batch[expert]) * pass.batch_len;
+    pass.batches[index] = {expert, first, max(0, min(pass.batch_len, first_pair[expert + 1] - first)), 0};
 }
 
 // Runs this block's batch, unless its expert has no slot, on the first of TILES that holds it.
-template <class Product, Tile... TILES, class... Args>
-DEVICE void run_batch(const Batch* batches, const u64* slots, Args... args) {
-    const Batch batch = batches[blockIdx.y];
+template <class Product, Tile... TILES, class Rows> DEVICE void run_batch(Pass pass, const u64* slots, Rows* rows) {
+    const Batch batch = pass.batches[blockIdx.y];
     const u8* slot = (const u8*)slots[batch.expert];
     if (batch.len == 0 || !slot) return;
-    (void)((batch.len <= TILES.tokens && (Product::template run<TILES>(batch, slot, args...), true)) || ...);
+    (void)((batch.len <= TILES.tokens && (Product::template run<TILES>(pass, batch, slot, rows), true)) || ...);
 }
 
-// hidden = activation(gate · x) ⊙ up · x, as f16 rows in the order of the sorted pairs.
-template <class Gate, class Up, int WIDTH, int HIDDEN, int USED, Function ACTIVATION> struct Widen {
-    template <Tile T>
-    static DEVICE void run(Batch batch, const u8* slot, u64 gate_at, u64 up_at, const int* sorted, const u16* rows, u16* hidden) {
-        auto token_of = [&](int i) { return (u32)sorted[batch.first + min(i, batch.len - 1)] / USED; };
-        Activations<T, WIDTH> x(dynamic_shared(), rows, token_of);
-        Weights<T, Gate, HIDDEN, WIDTH, 2> gate(dynamic_shared() + x.BYTES, slot + gate_at, blockIdx.x);
-        Weights<T, Up, HIDDEN, WIDTH, 2> up(gate.ring + gate.BYTES, slot + up_at, blockIdx.x);
-        if (!multiply(x, gate, up) || gate.row() >= HIDDEN) return;
-        u16* out = hidden + (u64)batch.first * HIDDEN + gate.row();
+// hidden = activation(gate · x) ⊙ up · x, from the tokens' rows.
+template <ExpertsShape S, class Gate, class Up> struct Widen {
+    template <Tile T> static DEVICE void run(Pass pass, Batch batch, const u8* slot, const u16* rows) {
+        auto token_of = [&](int i) { return (u32)pass.sorted[batch.first + min(i, batch.len - 1)] / S.used; };
+        Activations<T, S.width> x(dynamic_shared(), rows, token_of);
+        Weights<T, Gate, S.hidden, S.width, 2> gate(x.ring + x.BYTES, slot + S.gate_offset, blockIdx.x);
+        Weights<T, Up, S.hidden, S.width, 2> up(gate.ring + gate.BYTES, slot + S.up_offset, blockIdx.x);
+        if (!multiply(x, gate, up) || gate.row() >= S.hidden) return;
+        u16* out = pass.hidden + (u64)batch.first * S.hidden + gate.row();
         for_own_tokens<T>([&](int i, int n, int e) {
-            auto value = [&](int row) { return apply<ACTIVATION>(gate.result(row, n, e)) * up.result(row, n, e); };
+            auto value = [&](int row) { return apply<S.activation>(gate.result(row, n, e)) * up.result(row, n, e); };
             const u32 pair = pack_halves_saturating(value(0), value(1));
-            if (i < batch.len) *(u32*)(out + i * HIDDEN) = pair;
+            if (i < batch.len) *(u32*)(out + i * S.hidden) = pair;
         });
     }
 };
 
-// out = down · hidden, as f32 rows in the order of the pairs' numbers.
-template <class Down, int WIDTH, int HIDDEN> struct Narrow {
-    template <Tile T>
-    static DEVICE void run(Batch batch, const u8* slot, u64 down_at, const int* sorted, const u16* hidden, float* out) {
+// down · hidden, into a row for each pair.
+template <ExpertsShape S, class Down> struct Narrow {
+    template <Tile T> static DEVICE void run(Pass pass, Batch batch, const u8* slot, float* rows) {
         auto place_of = [&](int i) { return batch.first + min(i, batch.len - 1); };
-        Activations<T, HIDDEN> x(dynamic_shared(), hidden, place_of);
-        Weights<T, Down, WIDTH, HIDDEN, 4> down(dynamic_shared() + x.BYTES, slot + down_at, blockIdx.x);
+        Activations<T, S.hidden> x(dynamic_shared(), pass.hidden, place_of);
+        Weights<T, Down, S.width, S.hidden, 4> down(x.ring + x.BYTES, slot + S.down_offset, blockIdx.x);
         // Loaded ahead and passed around the warp, so that no store waits for its address.
         int pairs[ceil_div(T.tokens, WARP)];
-        UNROLL for (int i = 0; i < T.tokens; i += WARP) pairs[i / WARP] = sorted[place_of(i + lane_index())];
+        UNROLL for (int i = 0; i < T.tokens; i += WARP) pairs[i / WARP] = pass.sorted[place_of(i + lane_index())];
         if (!multiply(x, down)) return;
         for_own_tokens<T>([&](int i, int n, int e) {
-            float* row = out + (u64)shuffle(pairs[n / 4], i % WARP) * WIDTH;
+            float* row = rows + (u64)shuffle(pairs[n / 4], i % WARP) * S.width;
             for_own_results(down, n, e, [&](int column, auto results) {
                 if (i < batch.len) store_floats(row + column, results);
             });

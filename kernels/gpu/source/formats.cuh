@@ -67,7 +67,7 @@ struct Uneven {
     u32 skew;
 
     DEVICE explicit Uneven(const u8* block) : skew((u32)(u64)block & 2) { base = block - skew; }
-    // The words around the N that lie `offset` bytes into the block, a multiple of 4 before or after its first half-word.
+    // The N + 1 aligned words that cover N words at `offset`, a multiple of 4, or two bytes after it.
     template <int N> DEVICE Words<N + 1> around(int offset) const { return load<N + 1, 4>(base + offset); }
     // A word from two of those, counted from the block's start or from after its first half-word.
     DEVICE u32 word(u32 low, u32 high) const { return funnel_shift_right(low, high, 8 * skew); }
@@ -199,7 +199,9 @@ struct Q5_0 : Blocks<32, 22> {
         using namespace bits;
         Scaled<5> block(block_of(blocks, g));
         Group out = uniform(block.scale / 8);
-        UNROLL for (int i = 0; i < 8; i++) out.q[i] = low_nibbles(block.w + 1, i) * 8 + spread(~block.w[0] >> 4 * i) * 128;
+        UNROLL for (int i = 0; i < 8; i++) {
+            out.q[i] = low_nibbles(block.w + 1, i) * 8 + spread(~block.w[0] >> 4 * i) * 128;
+        }
         return out;
     }
 };

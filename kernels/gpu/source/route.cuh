@@ -15,7 +15,7 @@ DEVICE u32 rank_key(float x) {
 }
 
 // All lanes call it with the same rows of COUNT values. Lane i < USED gets the expert with the i-th highest rank, the
-// first of equals; the other lanes get expert 0 and factor 0. The experts are valid and distinct whatever the ranks are.
+// first of equals; the other lanes get expert 0 and factor 0. Whatever the ranks, the experts are valid and distinct.
 template <int COUNT, int USED, Mixing MIXING> DEVICE Choice route(const float* rank, const float* weights) {
     static_assert(0 < USED && USED <= COUNT && USED <= WARP);
     constexpr int OWN = ceil_div(COUNT, WARP);

@@ -3,8 +3,8 @@
 // Weights are the instruction's left operand and never exist as f16 outside registers: their stored bytes are copied to
 // shared memory, and each lane decodes the values that it feeds. That works because a product may take its columns in
 // any order. Of a run of 128 columns, lane (g, t) = (lane / 4, lane % 4) takes the t-th 32, a `Group`, from each of its
-// own rows and from token g of each eight. Warps share the tokens and split the rows, so a weight is decoded once a tile.
-// A lane's rows are neighbours, which lets it store its results as vectors.
+// own rows and from token g of each eight. Warps share the tokens and split the rows, so a weight is decoded once a
+// tile. A lane's rows are neighbours, which lets it store its results as vectors.
 #pragma once
 #include "formats.cuh"
 
@@ -15,6 +15,7 @@ struct Tile {
     int slices; // sets of such warps, each on its own 128 columns of a step: for products with few tiles
     int stages; // steps in shared memory at once
     int shared; // bytes that the launch gives
+    int trial;  // an order of copies that is being timed
 
     constexpr int threads() const { return warps * slices * WARP; }
     constexpr int depth() const { return slices * 128; }
@@ -25,7 +26,7 @@ struct Tile {
 template <Tile T> DEVICE u32 quad_index() { return threadIdx.x / 4 % T.quads(); }
 template <Tile T> DEVICE u32 slice_index() { return T.slices == 1 ? 0 : threadIdx.x / (T.warps * WARP); }
 
-// The tile's tokens. Their 16-byte chunks are shuffled in shared memory so that neither copies nor loads meet in a bank.
+// The tile's tokens. Their 16-byte chunks are shuffled so that neither copies nor loads meet in a bank.
 template <Tile T, int COLS> struct Activations {
     static constexpr int PITCH = 2 * T.depth(), STAGE = T.tokens * PITCH, BYTES = T.stages * STAGE;
     // Eight threads copy a line of 128 bytes.
@@ -35,7 +36,8 @@ template <Tile T, int COLS> struct Activations {
     u32 starts[PASSES];
 
     // The tile's i-th token is row `row_of(i)` of `rows`.
-    template <class RowOf> DEVICE Activations(u8* ring, const u16* rows, RowOf row_of) : ring(ring), x((const uint4*)rows) {
+    template <class RowOf>
+    DEVICE Activations(u8* ring, const u16* rows, RowOf row_of) : ring(ring), x((const uint4*)rows) {
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             starts[pass] = row_of(pass * AT_ONCE + threadIdx.x / 8) * (COLS / 8) + threadIdx.x % 8;
         }
@@ -114,14 +116,23 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
                 const int row = (first + quad) * OWN + i, back = skew(row, span);
                 const u8* source = from - back + (first * OWN + i) * ROW_BYTES;
                 u8* target = to + (i * T.quads() + first) * PITCH;
+                const bool inside = first_row + row < ROWS && (int)(span * SPAN + chunk * 16) - back < ROW_BYTES;
+#if __CUDA_ARCH__ >= 800
+                if constexpr (T.trial & 4) {
+                    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+                    continue;
+                }
+#endif
                 if constexpr (ROWS % HEIGHT == 0 && !RAGGED && CHUNKS * 16 <= SPAN + 16) copy_async(target, source);
-                else copy_async(target, source, first_row + row < ROWS && (int)(span * SPAN + chunk * 16) - back < ROW_BYTES);
+                else copy_async(target, source, inside);
             }
         }
     }
 
     // This lane's group, counted from its span's start.
-    static DEVICE u32 group_index(u32 step) { return (step % PERIOD * T.slices + slice_index<T>()) * 4 + threadIdx.x % 4; }
+    static DEVICE u32 group_index(u32 step) {
+        return (step % PERIOD * T.slices + slice_index<T>()) * 4 + threadIdx.x % 4;
+    }
 
     DEVICE void decode(u32 step) {
         if constexpr (!W::IS_FLOAT) {
@@ -203,10 +214,12 @@ template <Tile T, int COLS, class... Ws> DEVICE bool multiply(const Activations<
         if constexpr (AHEAD == 0) __syncthreads(), fetch_whole(step);
         copy_wait<(AHEAD > 0 ? AHEAD - 1 : 0)>();
         __syncthreads();
+        if (AHEAD > 0 && T.trial % 4 == 1) fetch_whole(step + AHEAD);
         (weights.decode(step), ...);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             // Spread over the step, the copies do not hold up the loads that feed the matrix units.
-            if (AHEAD > 0 && eighth < 3) fetch(step + AHEAD, eighth);
+            if (AHEAD > 0 && T.trial % 4 == 0 && eighth < 3) fetch(step + AHEAD, eighth);
+            if (AHEAD > 0 && T.trial % 4 == 2 && eighth == 1) fetch_whole(step + AHEAD);
             (weights.convert(step, eighth), ...);
             UNROLL for (int n = 0; n < T.tokens / 8; n++) {
                 uint4 b = x.load(step, eighth, n);

@@ -24,6 +24,8 @@ pub struct Tile {
     pub stages: usize,
     /// Bytes of shared memory.
     pub shared: usize,
+    /// An order of copies that is being timed.
+    pub trial: usize,
 }
 
 /// The weights that a warp multiplies: the format of each 16 of its rows.
@@ -48,7 +50,7 @@ impl Operands<'_> {
 impl Tile {
     /// A wish, which [`Tile::fitted`] completes.
     pub const fn new(tokens: usize, warps: usize, slices: usize, blocks: usize) -> Tile {
-        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0 }
+        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0, trial: 0 }
     }
 
     /// With as many stages as leave room for its blocks. Where not even one does, it gives up blocks, slices and warps.
@@ -110,10 +112,10 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tile { tokens, warps, slices, stages, shared, .. } = self;
+        let Tile { tokens, warps, slices, stages, shared, trial, .. } = self;
         write!(
             f,
-            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}}}"
+            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}, .trial = {trial}}}"
         )
     }
 }
@@ -127,4 +129,29 @@ pub struct Family {
     pub narrower: &'static [usize],
     /// It is taken where the average expert has at least this many tokens.
     pub from: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_format_fits_every_card() {
+        let cards = [Capabilities::TURING, Capabilities::AMPERE, Capabilities::HOPPER];
+        let wishes = [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(32, 1, 4, 1)];
+        for (can, wish) in cards.iter().flat_map(|can| wishes.map(|wish| (can, wish))) {
+            for (&format, cols) in Format::ALL.iter().flat_map(|format| [256, 2304].map(|cols| (format, cols))) {
+                let operands = Operands { formats: &[format; 2], cols };
+                let tile = wish.fitted(operands, can);
+                assert!(can.blocks_per_sm(tile.shared) >= tile.blocks, "{format:?} {tile:?}");
+                assert!(tile.narrowed(8, operands).bytes(operands) <= tile.shared);
+            }
+        }
+    }
+
+    #[test]
+    fn rows_of_broken_blocks_are_refused() {
+        let error = Operands { formats: &[Format::Q8_0, Format::Q4_K], cols: 640 }.check().err().unwrap();
+        assert_eq!(error.to_string(), "the GPU cannot run Q4_K rows of 640 values: no multiple of 256");
+    }
 }

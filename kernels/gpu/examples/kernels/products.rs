@@ -16,7 +16,11 @@ const AREA: usize = 160 << 20;
 pub fn dense(device: &Device) -> Result<()> {
     let rivals = [
         (Tile::new(128, 4, 1, 2), 4),
+        (Tile { trial: 1, ..Tile::new(128, 4, 1, 2) }, 4),
+        (Tile { trial: 2, ..Tile::new(128, 4, 1, 2) }, 4),
+        (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, 4),
         (Tile::new(128, 8, 1, 1), 4),
+        (Tile { trial: 2, ..Tile::new(128, 8, 1, 1) }, 4),
         (Tile::new(96, 4, 1, 2), 4),
         (Tile::new(64, 4, 1, 2), 8),
         (Tile::new(64, 4, 1, 2), 4),
@@ -27,6 +31,7 @@ pub fn dense(device: &Device) -> Result<()> {
         (Tile::new(32, 2, 2, 2), 4),
         (Tile::new(32, 2, 4, 1), 4),
         (Tile::new(32, 1, 4, 1), 4),
+        (Tile { trial: 1, ..Tile::new(32, 1, 4, 1) }, 4),
         (Tile::new(16, 1, 4, 2), 4),
     ];
     let shapes = [
@@ -41,10 +46,26 @@ pub fn dense(device: &Device) -> Result<()> {
     ];
     let (stream, x, out) =
         (device.stream()?, noise(device, MAX_TOKENS * 4096 * 2)?, device.alloc(MAX_TOKENS * 8192 * 4)?);
+    let more = noise(device, out.bytes())?;
     println!("us for {TOKENS:?} tokens, and TFLOP/s for the last; tiles are tokens,warps,slices,blocks,own");
     for (format, rows, cols) in shapes {
-        let (shape, end) = (MatrixShape { format, rows, cols }, Epilogue::store(rows));
+        let (shape, end) = (
+            MatrixShape { format, rows, cols },
+            Epilogue { parameters: "float* out, u64 more".into(), ..Epilogue::store(rows) },
+        );
         let mut gemms = vec![("default".to_string(), Gemm::new(device.info(), shape, &end)?)];
+        let before = [
+            ("no stores", "if (result[0] != 1e30f) return;"),
+            ("residual", "result[0] += ((float*)more)[(u64)token * 8192 + column];"),
+        ];
+        for (name, before) in before {
+            let end = Epilogue {
+                body: format!("{before} {}", end.body),
+                parameters: "float* out, u64 more".into(),
+                ..end.clone()
+            };
+            gemms.push((name.into(), Gemm::new(device.info(), shape, &end)?));
+        }
         for (tile, own) in rivals {
             let name = format!("{},{own}", name(tile));
             gemms.push((name, Gemm::with_tiles(device.info(), shape, &end, &[tile], own)?));
@@ -54,11 +75,11 @@ pub fn dense(device: &Device) -> Result<()> {
         let area = repeated(device, &matrix, AREA)?;
         println!("{format:?} {rows} x {cols}");
         for (name, gemm) in gemms {
-            print!("  {name:12}");
+            print!("  {name:14}");
             for tokens in TOKENS {
                 let at = |call: usize| area.address() + (call % (AREA / matrix.len()) * matrix.len()) as u64;
                 let us = time(&stream, if tokens > 1024 { 2 } else { 16 }, |call| {
-                    gemm.launch(&stream, at(call), x.address(), tokens, &[&out])
+                    gemm.launch(&stream, at(call), x.address(), tokens, &[&out, &more])
                 })?;
                 print!("{us:7.1}");
                 if tokens == MAX_TOKENS {
@@ -78,6 +99,11 @@ pub fn experts(device: &Device) -> Result<()> {
 fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     let rivals: [(Tile, &[usize]); _] = [
         (Tile::new(128, 4, 1, 2), &[16, 32, 64, 96]),
+        (Tile { trial: 1, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
+        (Tile { trial: 2, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
+        (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
+        (Tile { trial: 1, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
+        (Tile { trial: 4, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
         (Tile::new(128, 8, 1, 1), &[16, 32, 64, 96]),
         (Tile::new(96, 4, 1, 2), &[16, 32, 64]),
         (Tile::new(64, 4, 1, 3), &[8, 16, 32, 48]),
@@ -124,17 +150,14 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     println!("{formats:?}");
     for (name, experts) in variants {
         let scratch = device.alloc(experts.scratch_bytes(MAX_TOKENS))?;
-        print!("  {name:10}");
+        print!("  {name:12}");
         for tokens in TOKENS {
             let [ids, factors, counts, scratch] = [&ids, &factors, &counts, &scratch].map(|buffer| buffer.address());
             let routing = Routing { tokens, ids, factors, counts, scratch };
             let route = time(&stream, 2, |_| experts.route(&stream, &routing, rank.address(), rank.address()))?;
-            let product = |which| {
-                time(&stream, 2, |_| {
-                    experts.product(which, &stream, &routing, table.address(), x.address(), out.address())
-                })
-            };
-            let (up, down) = (product(0)?, product(1)?);
+            let product =
+                |half, rows| time(&stream, 2, |_| experts.product(half, &stream, &routing, table.address(), rows));
+            let (up, down) = (product(0, x.address())?, product(1, out.address())?);
             print!(" |{route:3.0}{up:5.0}{down:5.0}");
             if tokens == MAX_TOKENS {
                 println!("{:5.0}", (6 * tokens * used * width * hidden) as f64 / (up + down) / 1e6);
@@ -144,6 +167,6 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     Ok(())
 }
 
-fn name(Tile { tokens, warps, slices, blocks, .. }: Tile) -> String {
-    format!("{tokens},{warps},{slices},{blocks}")
+fn name(Tile { tokens, warps, slices, blocks, trial, .. }: Tile) -> String {
+    format!("{tokens},{warps},{slices},{blocks}/{trial}")
 }

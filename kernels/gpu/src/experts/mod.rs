@@ -2,12 +2,13 @@
 
 mod cases;
 
+use bytemuck::NoUninit;
 pub(crate) use cases::cases;
 use hearth_quant::{Format, Function, Mixing};
 
 use crate::launcher::Kernels;
 use crate::tile::{Family, Operands, Tile};
-use crate::{Arg, Columns, Error, Info, Launch, Result, Source, Stream};
+use crate::{Columns, Error, Info, Launch, Result, Source, Stream};
 
 const FAMILIES: [Family; 3] = [
     Family { tile: Tile::new(128, 4, 1, 2), narrower: &[32, 64, 96], from: 48 },
@@ -67,14 +68,15 @@ pub struct Experts {
     kernels: Kernels,
 }
 
-/// How a pass is cut up, and the offsets in its scratch memory.
-struct Layout {
-    choice: usize,
-    pairs: usize,
-    batch_len: usize,
-    batch_count: usize,
-    /// Of the hidden values, the turns, the sorted pairs, the batches, and the end.
-    offsets: [u64; 5],
+/// The kernels' `Pass`.
+#[repr(C)]
+#[derive(Clone, Copy, NoUninit)]
+struct Pass {
+    addresses: [u64; 7],
+    tokens: i32,
+    batch_len: i32,
+    batch_count: i32,
+    pad: i32,
 }
 
 impl Experts {
@@ -85,38 +87,24 @@ impl Experts {
 
     /// As [`Self::new`], for benchmarks of other tiles.
     pub fn with_tiles(info: &Info, shape: ExpertsShape, families: &[Family]) -> Result<Experts> {
-        let ExpertsShape { count, used, width, hidden, mixing, activation, formats: [gate, up, down], .. } = shape;
+        let ExpertsShape { count, used, width, hidden, formats: [gate, up, down], .. } = shape;
         if used == 0 || used > count.min(32) || count > 1024 {
             return Err(Error::Unsupported(format!("{used} of {count} experts: the limit is 32 of 1024")));
         }
         let (widen, narrow) = ([gate, up], [down; 2]);
         let operands =
             [Operands { formats: &widen, cols: width }.check()?, Operands { formats: &narrow, cols: hidden }.check()?];
-        let (rank, weights) = (shape.rank.stride, shape.weights.stride);
+        let source = |name: &str, bounds: &str, parameters: &str, call: &str| {
+            let (constants, kernel) = (shape.constants(), format!("KERNEL({bounds}) {name}(Pass pass{parameters})"));
+            Source::new(name, format!("#include \"experts.cuh\"\n{constants}\n{kernel} {{ {call}; }}"))
+        };
         let mut sources = vec![
-            source(
-                "experts_route",
-                "128",
-                "const float* rank, const float* weights, int tokens, int* ids, float* factors, int* counts, int* turns",
-                &format!(
-                    "route_tokens<{count}, {used}, Mixing::{mixing:?}>(rank, {rank}, weights, {weights}, tokens, ids, factors, counts, turns)"
-                ),
-            ),
-            source(
-                "experts_group",
-                "256",
-                "const int* ids, const int* counts, const int* turns, int pairs, int len, int count, int* sorted, Batch* batches",
-                &format!("group_pairs<{count}>(ids, counts, turns, pairs, len, count, sorted, batches)"),
-            ),
+            source("experts_route", "128", ", float* rank, float* weights", "route_tokens<S>(pass, rank, weights)"),
+            source("experts_group", "256", "", "group_pairs<S>(pass)"),
         ];
         let products = [
-            (
-                "experts_widen",
-                format!("Widen<{gate:?}, {up:?}, {width}, {hidden}, {used}, Function::{activation:?}>"),
-                "u16",
-                "gate, up",
-            ),
-            ("experts_narrow", format!("Narrow<{down:?}, {width}, {hidden}>"), "float", "down"),
+            ("experts_widen", format!("Widen<S, {gate:?}, {up:?}>"), ", const u64* slots, const u16* rows"),
+            ("experts_narrow", format!("Narrow<S, {down:?}>"), ", const u64* slots, float* rows"),
         ];
         let mut tiles = vec![];
         for family in families {
@@ -125,14 +113,10 @@ impl Experts {
                 continue;
             }
             tiles.push((family.from, fitted));
-            for (((name, product, out, at), tile), operands) in products.iter().zip(fitted).zip(operands) {
-                let narrower: String =
-                    family.narrower.iter().map(|&len| format!("{}, ", tile.narrowed(len, operands))).collect();
-                let parameters = format!(
-                    "const Batch* batches, const u64* slots, const int* sorted, const u16* x, {out}* out, u64 gate, u64 up, u64 down"
-                );
-                let call = format!("run_batch<{product}, {narrower}{tile}>(batches, slots, {at}, sorted, x, out)");
-                sources.push(source(name, &tile.bounds(), &parameters, &call));
+            for (((name, product, parameters), tile), operands) in products.iter().zip(fitted).zip(operands) {
+                let narrower = family.narrower.iter().map(|&len| format!("{}, ", tile.narrowed(len, operands)));
+                let call = format!("run_batch<{product}, {}{tile}>(pass, slots, rows)", String::from_iter(narrower));
+                sources.push(source(name, &tile.bounds(), parameters, &call));
             }
         }
         Ok(Experts { shape, tiles, kernels: Kernels::new(sources) })
@@ -145,67 +129,67 @@ impl Experts {
 
     /// The size of [`Routing::scratch`] for up to `tokens` tokens.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.layout(tokens).offsets[4] as usize
+        self.scratch_offsets(tokens)[4] as usize
     }
 
     /// Fills `routing` from the f32 rows at `rank` and `weights`.
     pub fn route(&self, stream: &Stream, routing: &Routing, rank: u64, weights: u64) -> Result<()> {
-        let Routing { tokens, ids, factors, counts, scratch } = *routing;
-        let Layout { pairs, batch_len, batch_count, offsets, .. } = self.layout(tokens);
-        let [_, turns, sorted, batches, _] = offsets.map(|offset| scratch + offset);
-        stream.fill(counts, 0, 4 * self.shape.count)?;
+        let (pass, pairs) = (self.pass(routing), routing.tokens * self.shape.used);
         let (rank, weights) = (self.shape.rank.address(rank), self.shape.weights.address(weights));
-        let args: [&dyn Arg; _] = [&rank, &weights, &(tokens as i32), &ids, &factors, &counts, &turns];
-        self.kernels.launch(stream, ROUTE, Launch::new([tokens.div_ceil(4), 1, 1], 128), &args)?;
-        let sizes = [pairs, batch_len, batch_count].map(|size| size as i32);
-        let args: [&dyn Arg; _] = [&ids, &counts, &turns, &sizes[0], &sizes[1], &sizes[2], &sorted, &batches];
-        self.kernels.launch(stream, GROUP, Launch::new([pairs.div_ceil(256), 1, 1], 256), &args)
+        stream.fill(routing.counts, 0, 4 * self.shape.count)?;
+        let launch = Launch::new([routing.tokens.div_ceil(4), 1, 1], 128);
+        self.kernels.launch(stream, ROUTE, launch, &[&pass, &rank, &weights])?;
+        self.kernels.launch(stream, GROUP, Launch::new([pairs.div_ceil(256), 1, 1], 256), &[&pass])
     }
 
     /// Applies the experts that have a slot to `x`, rows of f16. `slots` is a table with a `u64` for each expert: its
     /// slot's address, or 0 to leave it out. `out` is `f32 [token][used][width]`, and gets the results without factors;
     /// the rows of experts that are left out stay as they are. One routing serves any number of calls.
     pub fn multiply(&self, stream: &Stream, routing: &Routing, slots: u64, x: u64, out: u64) -> Result<()> {
-        self.product(0, stream, routing, slots, x, out)?;
-        self.product(1, stream, routing, slots, x, out)
+        self.product(0, stream, routing, slots, x)?;
+        self.product(1, stream, routing, slots, out)
     }
 
-    /// Gate and up (0) or down (1) alone.
-    pub fn product(
-        &self,
-        which: usize,
-        stream: &Stream,
-        routing: &Routing,
-        slots: u64,
-        x: u64,
-        out: u64,
-    ) -> Result<()> {
-        let Layout { choice, batch_count, offsets, .. } = self.layout(routing.tokens);
-        let [hidden, _, sorted, batches, _] = offsets.map(|offset| routing.scratch + offset);
-        let [gate, up, down] = self.shape.offsets.map(|offset| offset as u64);
-        let (rows, from, to) = [(2 * self.shape.hidden, x, hidden), (self.shape.width, hidden, out)][which];
-        let tile = self.tiles[choice].1[which];
-        let launch = tile.launch([rows.div_ceil(32 * tile.warps), batch_count, 1]);
-        let args: [&dyn Arg; _] = [&batches, &slots, &sorted, &from, &to, &gate, &up, &down];
-        self.kernels.launch(stream, PRODUCTS + 2 * choice + which, launch, &args)
+    /// One half of [`Experts::multiply`]: 0 is gate and up, which read `rows`, and 1 is down, which writes them.
+    pub fn product(&self, half: usize, stream: &Stream, routing: &Routing, slots: u64, rows: u64) -> Result<()> {
+        let (pass, choice) = (self.pass(routing), self.choose(routing.tokens));
+        let (tile, height) = (self.tiles[choice].1[half], [2 * self.shape.hidden, self.shape.width][half]);
+        let launch = tile.launch([height.div_ceil(32 * tile.warps), pass.batch_count as usize, 1]);
+        self.kernels.launch(stream, PRODUCTS + 2 * choice + half, launch, &[&pass, &slots, &rows])
     }
 
-    fn layout(&self, tokens: usize) -> Layout {
-        let ExpertsShape { count, used, hidden, .. } = self.shape;
-        let pairs = tokens * used;
-        let choice = self.tiles.iter().position(|(from, _)| pairs >= from * count).expect("the last takes any number");
-        let batch_len = self.tiles[choice].1[0].tokens;
-        // Each expert with a token can leave one batch short.
-        let batch_count = (pairs + pairs.min(count) * (batch_len - 1)) / batch_len;
-        let mut end = 0;
-        let offsets = [0, 2 * hidden * pairs, 4 * pairs, 4 * pairs, 16 * pairs].map(|bytes| {
-            end += bytes.next_multiple_of(16) as u64;
+    fn choose(&self, tokens: usize) -> usize {
+        let average = tokens * self.shape.used / self.shape.count;
+        self.tiles.iter().position(|&(from, _)| average >= from).expect("the last family takes any number")
+    }
+
+    /// Of the hidden values, the turns, the sorted pairs, the batches, and the end.
+    fn scratch_offsets(&self, tokens: usize) -> [u64; 5] {
+        let (pairs, mut end) = (tokens * self.shape.used, 0);
+        [0, 2 * self.shape.hidden, 4, 4, 16].map(|bytes| {
+            end += (pairs * bytes).next_multiple_of(16) as u64;
             end
-        });
-        Layout { choice, pairs, batch_len, batch_count, offsets }
+        })
+    }
+
+    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch }: &Routing) -> Pass {
+        let [hidden, turns, sorted, batches, _] = self.scratch_offsets(tokens).map(|offset| scratch + offset);
+        let (pairs, len) = (tokens * self.shape.used, self.tiles[self.choose(tokens)].1[0].tokens);
+        // Each expert with a token can leave one batch short.
+        let count = (pairs + pairs.min(self.shape.count) * (len - 1)) / len;
+        let addresses = [ids, factors, counts, hidden, turns, sorted, batches];
+        Pass { addresses, tokens: tokens as i32, batch_len: len as i32, batch_count: count as i32, pad: 0 }
     }
 }
 
-fn source(name: &str, bounds: &str, parameters: &str, call: &str) -> Source {
-    Source::new(name, format!("#include \"experts.cuh\"\nKERNEL({bounds}) {name}({parameters}) {{ {call}; }}"))
+impl ExpertsShape {
+    fn constants(&self) -> String {
+        let ExpertsShape { count, used, width, hidden, mixing, activation, offsets: [gate, up, down], .. } = self;
+        let (rank, weights) = (self.rank.stride, self.weights.stride);
+        format!(
+            "constexpr ExpertsShape S = {{.count = {count}, .used = {used}, .width = {width}, .hidden = {hidden},
+    .mixing = Mixing::{mixing:?}, .activation = Function::{activation:?}, .rank_stride = {rank},
+    .weights_stride = {weights}, .gate_offset = {gate}, .up_offset = {up}, .down_offset = {down}}};"
+        )
+    }
 }
