@@ -1,5 +1,6 @@
 //! Tokens in, tokens out.
 
+mod compiler;
 mod cpu;
 mod logits;
 mod machine;
