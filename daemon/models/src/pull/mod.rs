@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use hearth_plugin::Meta;
 
+use download::Origin;
 pub use hub::Hub;
 use hub::{Remote, Repository};
 pub use wheel::Wheel;
