@@ -1,0 +1,137 @@
+//! Each architecture against transformers, on each set-up and however the tokens are cut into steps.
+
+use std::iter::repeat_n;
+use std::sync::Arc;
+
+use hearth_engine::state::{Kind, PAGE, Part, Region};
+use hearth_engine::{Machine, MachineOptions, Runner, RunnerOptions};
+use hearth_reference::{Expected, NAMES};
+
+/// Limits in nats on a position's largest error among its best tokens: for the median position, and for the worst.
+/// Keys and values are rounded to f16; llama.cpp, which does the same, reaches 4e-3 and 1e-2 on such models.
+const TOLERANCE: (f32, f32) = (5e-3, 3e-2);
+
+/// A test for each set-up.
+macro_rules! set_ups {
+    ($($(#[$attribute:meta])* $name:ident: $options:expr,)*) => {$(
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            check(&$options);
+        }
+    )*};
+}
+
+set_ups! {
+    cpu_with_one_thread: cpu(1),
+    cpu_with_three_threads: cpu(3),
+}
+
+fn cpu(threads: usize) -> MachineOptions {
+    MachineOptions { threads: Some(threads), vram_mib: Some(0), ..MachineOptions::default() }
+}
+
+/// The ways to feed `len` tokens. Each has some sequences, and for each its tokens in each step.
+fn schedules(len: usize) -> [(&'static str, Vec<Vec<usize>>); 4] {
+    // The 13 tokens cross the end of the first page in a reading pass, and the 5 on the writing path.
+    let uneven = vec![1, 70, 2, 8, 9, 33, 3, PAGE - 131, 13, 7];
+    let small = vec![PAGE - 9, 4, 3, 5, 2, 1, 3];
+    let late = [vec![0, 0, 40], vec![1; 12]].concat();
+    let finish = |steps: &[usize]| [steps, &[len - steps.iter().sum::<usize>()]].concat();
+    [
+        ("at once", vec![vec![len]]),
+        ("in uneven pieces", vec![finish(&uneven)]),
+        ("token by token", vec![repeat_n(1, len).collect()]),
+        ("batched", vec![finish(&small), finish(&late), finish(&[17, 1, 2, 1, 2, 100, 4, 1, 1, 3])]),
+    ]
+}
+
+fn check(options: &MachineOptions) {
+    let machine = Machine::new(options).unwrap();
+    for name in NAMES {
+        let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
+        let mut runner = Runner::load(&machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
+        assert_eq!(runner.on_card(), options.vram_mib != Some(0), "{name} is not where the set-up wants it");
+        let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
+        for (way, steps) in schedules(tokens.len()) {
+            let mut sequences: Vec<_> = steps.iter().map(|steps| Sequence::new(&mut runner, &tokens, steps)).collect();
+            if sequences.len() > 1 {
+                // Other tokens in the same steps, so that one sequence's state cannot pass for another's.
+                let reversed: Vec<_> = tokens.iter().rev().copied().collect();
+                sequences.insert(0, Sequence::new(&mut runner, &reversed, &[5, 1, 1, 1, 2, 30, 1, 1, 1, 1]));
+            }
+            while step(&mut runner, &mut sequences) {}
+            for (index, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| sequence.tokens == tokens) {
+                judge(&format!("{name}, {way}, sequence {index}"), &sequence.logits, &expected);
+            }
+        }
+    }
+}
+
+struct Sequence {
+    tokens: Vec<u32>,
+    /// Tokens in each step that is still to come, the last first.
+    steps: Vec<usize>,
+    pages: Vec<Arc<Region>>,
+    block: Region,
+    /// A row for each token that has been read.
+    logits: Vec<Vec<f32>>,
+}
+
+impl Sequence {
+    fn new(runner: &mut Runner, tokens: &[u32], steps: &[usize]) -> Sequence {
+        Sequence {
+            tokens: tokens.into(),
+            steps: steps.iter().rev().copied().collect(),
+            pages: (0..tokens.len().div_ceil(PAGE)).map(|_| Arc::new(runner.alloc(Kind::Page).unwrap())).collect(),
+            block: runner.alloc(Kind::Block).unwrap(),
+            logits: vec![],
+        }
+    }
+}
+
+/// Runs the next step of all sequences together, if one has any left.
+fn step(runner: &mut Runner, sequences: &mut [Sequence]) -> bool {
+    let (mut parts, mut results) = (vec![], vec![]);
+    for Sequence { tokens, steps, pages, block, logits } in sequences {
+        let (start, Some(len @ 1..)) = (logits.len(), steps.pop()) else { continue };
+        let pages = &pages[..(start + len).div_ceil(PAGE)];
+        parts.push(Part { tokens: &tokens[start..][..len], start, pages, block, outputs: len });
+        results.push((logits, len));
+    }
+    if parts.is_empty() {
+        return false;
+    }
+    let logits = runner.run(&mut parts).unwrap();
+    let mut rows = (0..).map(|index| logits.row(index)).map(|row| {
+        let maxima = row.values.chunks(256).map(|run| run.iter().copied().fold(f32::MIN, f32::max));
+        assert_eq!(row.maxima, maxima.collect::<Vec<_>>());
+        row.values.to_vec()
+    });
+    results.into_iter().for_each(|(kept, len)| kept.extend(rows.by_ref().take(len)));
+    true
+}
+
+fn judge(case: &str, logits: &[Vec<f32>], expected: &Expected) {
+    assert_eq!(logits.len(), expected.top_ids.len(), "{case}");
+    let error_at = |position: usize| {
+        let row = &logits[position];
+        let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
+        let best = expected.top_ids[position].iter().zip(&expected.top_logprobs[position]);
+        let error = best.map(|(&id, want)| (row[id as usize] - total - want).abs()).max_by(f32::total_cmp).unwrap();
+        assert!(error < TOLERANCE.1, "{case}: off by {error} at position {position}");
+        error
+    };
+    let mut errors: Vec<_> = (0..logits.len()).map(error_at).collect();
+    errors.sort_by(f32::total_cmp);
+    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    println!("{case}: median {median:.1e}, worst {worst:.1e}");
+    assert!(median < TOLERANCE.0, "{case}: the median position is off by {median}");
+
+    let likeliest = |row: &Vec<f32>| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
+    assert_eq!(
+        logits[expected.prompt.len() - 1..].iter().map(likeliest).collect::<Vec<_>>(),
+        expected.greedy,
+        "{case}"
+    );
+}
