@@ -1,28 +1,36 @@
-//! Serves requests on top of the runner: the engine's thread, scheduling, sampling and the prompt cache.
+//! Serves requests on top of the runner.
 //!
-//! The handle, `Engine`, will offer:
-//!
-//! ```text
-//! Engine::start(Settings) -> io::Result<Engine>                 // Clone + Send + Sync
-//! engine.submit(Request) -> Result<Events, EngineError>         // checks length, ids and sampling at once
-//! engine.context(&Model) -> usize
-//! engine.configure(Settings)
-//! engine.status() -> EngineStatus                               // never waits for a step
-//! engine.stalled() -> Duration                                  // how long the present step or load has taken
-//! engine.load(Arc<Model>, keep_alive: Option<Duration>).await -> Result<(), EngineError>
-//! engine.unload(name: &str).await -> bool                       // running requests end first
-//! engine.cache().await -> Vec<CacheEntry>
-//! engine.clear_cache(name: Option<&str>).await -> Vec<CacheEntry>
-//! engine.stop(grace: Duration).await                            // drains and saves
-//! engine.lost().await -> String                                 // the device is gone: the process must exit
-//! ```
+//! A [`Request`] goes from the `handle` to the `worker`'s queue as a `sequence`. There `switch` finds or loads its
+//! model, a `resident`, whose steps the `schedule` fills. State comes from the `cache` and goes back to it, and
+//! `sample` turns logits into tokens.
 
+mod cache;
+mod handle;
 mod request;
+mod resident;
+mod sample;
+mod schedule;
+mod sequence;
 mod settings;
 mod status;
+mod switch;
+#[cfg(test)]
+mod tests;
+mod worker;
 
+pub use handle::Engine;
 pub use request::{
     Boundaries, Constraint, EngineError, Event, Events, Finish, Logprobs, Request, Sampling, Token, Usage,
 };
 pub use settings::{CacheLimits, ModelSettings, Settings};
 pub use status::{CacheEntry, CacheSize, Counters, EngineStatus, ModelStatus};
+#[cfg(test)]
+use tests::device;
+
+/// What runs the steps. This module's own tests put a pretended card in its place, which can fill up and fail.
+#[cfg(not(test))]
+mod device {
+    pub use crate::machine::Machine;
+    pub use crate::runner::Runner;
+    pub use crate::state::{Part, Region};
+}

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::machine::{GpuOptions, MachineOptions};
+
 /// The engine's settings. A change drops no request: where models must be loaded again, running requests end first.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -11,6 +13,8 @@ pub struct Settings {
     pub threads: Option<usize>,
     /// GPU memory to use; by default what is free, and with 0 no GPU. A change reloads the models.
     pub vram_mib: Option<usize>,
+    /// Overrides of what is found out about the card. A change reloads the models.
+    pub gpu: GpuOptions,
     /// Holds compiled kernels, the prompt cache and expert use counts. It is read once, at the start.
     pub cache_dir: PathBuf,
     /// The most requests that run at once on a model.
@@ -31,6 +35,7 @@ impl Settings {
         Settings {
             threads: None,
             vram_mib: None,
+            gpu: GpuOptions::default(),
             cache_dir,
             parallel: 8,
             queue: 256,
@@ -43,6 +48,11 @@ impl Settings {
     /// The settings of the model with this name.
     pub fn of(&self, model: &str) -> &ModelSettings {
         self.models.get(model).unwrap_or(&self.model)
+    }
+
+    pub(super) fn machine(&self) -> MachineOptions {
+        let Settings { threads, vram_mib, .. } = *self;
+        MachineOptions { threads, vram_mib, cache_dir: self.cache_dir.clone(), gpu: self.gpu.clone() }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::status::Placement;
+
 /// The engine as of its last step.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct EngineStatus {
@@ -26,6 +28,8 @@ pub struct ModelStatus {
     pub loading: bool,
     /// Whether any of it is on a GPU.
     pub on_card: bool,
+    /// Where its weights are.
+    pub placement: Placement,
     /// The most tokens in prompt and reply together.
     pub context: usize,
     /// Requests that have started.
@@ -48,7 +52,7 @@ pub struct CacheSize {
 }
 
 /// What the prompt cache holds for one model.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct CacheEntry {
     /// The model's name.
     pub model: String,

@@ -1,0 +1,317 @@
+//! A loaded model and the sequences that run on it: one step, from restoring state to keeping it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hearth_models::Model;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::cache::{Activity, Cache, Folder, Shelf, State, common};
+use super::device::{Machine, Runner};
+use super::schedule::{self, Cut, STALL, Schedule};
+use super::sequence::Sequence;
+use super::{Counters, EngineError, ModelSettings, ModelStatus};
+use crate::runner::{Error, FEW, RunnerOptions};
+use crate::state::{Kind, PAGE};
+
+/// A pass that ends this far from the last snapshot leaves another, for prompts that part in the middle.
+const SNAPSHOT_SPACING: usize = 2048;
+
+pub struct Resident {
+    pub model: Arc<Model>,
+    pub runner: Runner,
+    pub shelf: Shelf,
+    /// The longest sequence that it was loaded for, by its settings.
+    pub context: Option<usize>,
+    /// The card's budget, if the model is on one.
+    pub budget: Option<usize>,
+    /// Oldest first.
+    pub sequences: Vec<Sequence>,
+    /// Whether it takes no more requests, and is unloaded when it has none.
+    pub retiring: bool,
+    pub loaded: Instant,
+    pub last_used: Instant,
+    /// What the latest request asked for, in place of the setting.
+    pub keep_alive: Option<Duration>,
+    /// Seconds of steps, by which models take turns.
+    pub spent: f64,
+    schedule: Schedule,
+    /// Whether the card has been full since a sequence last ended. No other state is restored until one does.
+    full: bool,
+    /// Recent tokens and seconds, of writing and of reading.
+    recent: [(f64, f64); 2],
+}
+
+impl Resident {
+    pub fn load(
+        machine: &Machine,
+        model: Arc<Model>,
+        settings: &ModelSettings,
+        uses: &Folder,
+    ) -> Result<Resident, Error> {
+        let options = RunnerOptions { context: settings.context };
+        let mut runner = Runner::load(machine, &model.gguf, &model.graph, &options)?;
+        let mut counts = runner.uses();
+        if uses.read(model.gguf.identity().into(), bytemuck::cast_slice_mut(&mut counts)).is_ok() {
+            runner.set_uses(&counts);
+        }
+        // All that state depends on. The name keeps two runners of one file from sharing regions.
+        let identity = (&model.name, model.gguf.identity(), &model.graph, runner.layout());
+        let root = xxh3_128(&serde_json::to_vec(&identity).map_err(std::io::Error::from)?);
+        Ok(Resident {
+            shelf: Shelf { root, model: model.name.as_str().into() },
+            context: settings.context,
+            budget: runner.status().card.map(|card| card.budget_bytes),
+            sequences: vec![],
+            retiring: false,
+            loaded: Instant::now(),
+            last_used: Instant::now(),
+            keep_alive: None,
+            spent: 0.0,
+            schedule: Schedule::new(runner.on_card()),
+            full: false,
+            recent: Default::default(),
+            model,
+            runner,
+        })
+    }
+
+    pub fn save_uses(&self, uses: &Folder) {
+        let counts = self.runner.uses();
+        if !counts.is_empty()
+            && let Err(error) =
+                uses.write(self.model.gguf.identity().into(), &self.model.name, bytemuck::cast_slice(&counts))
+        {
+            log::warn!("cannot save the expert use counts in {}: {error}", uses.0.display());
+        }
+    }
+
+    pub fn serves(&self, model: &Arc<Model>) -> bool {
+        let (ours, theirs) = (&self.model, model);
+        let same_file = || Arc::ptr_eq(&ours.gguf, &theirs.gguf) || ours.gguf.identity() == theirs.gguf.identity();
+        let equal = || ours.name == theirs.name && same_file() && ours.graph == theirs.graph;
+        !self.retiring && (Arc::ptr_eq(ours, theirs) || equal())
+    }
+
+    pub fn activity(&self) -> Activity {
+        match self.sequences.iter().map(|sequence| sequence.tokens.len() - sequence.done).max() {
+            None => Activity::Idle,
+            Some(..=FEW) => Activity::Writing,
+            Some(_) => Activity::Reading,
+        }
+    }
+
+    /// Runs one step. An error ends all its sequences, and the runner with them.
+    pub fn step(&mut self, cache: &mut Cache, counters: &mut Counters, rivals: bool) -> Result<(), EngineError> {
+        let vocabulary = self.runner.vocabulary();
+        let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
+        let shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
+        let total: usize = shares.iter().sum();
+        // New pages may have left less room for a pass. The next turn then plans with the pages in hand.
+        if total == 0 || !self.reserve(&shares, cache, counters)? || total > FEW && total > self.runner.max_tokens() {
+            return Ok(());
+        }
+
+        let began = Instant::now();
+        let mut parts: Vec<_> = self.sequences.iter_mut().zip(&shares).filter_map(|(it, &n)| it.part(n)).collect();
+        let logits = self.runner.run(&mut parts).map_err(|error| failure(error, total))?;
+        let seconds = began.elapsed().as_secs_f64();
+        self.model.gguf.intact().map_err(|error| EngineError::Step(error.to_string()))?;
+        counters.steps += 1;
+        let mut rows = 0..0;
+        for (sequence, &share) in self.sequences.iter_mut().zip(&shares).filter(|(_, share)| **share > 0) {
+            let written = sequence.usage.written;
+            rows = rows.end..rows.end + sequence.outputs(share);
+            counters.read_tokens += share.min(sequence.usage.prompt.saturating_sub(sequence.done)) as u64;
+            sequence.last_step = counters.steps;
+            if let Err(error) = sequence.advance(share, rows.clone().map(|row| logits.row(row))) {
+                if error == EngineError::NotFinite {
+                    cache.distrust(&self.shelf, &sequence.tokens);
+                    self.retiring = true;
+                }
+                sequence.fail(error);
+            }
+            counters.written_tokens += (sequence.usage.written - written) as u64;
+        }
+
+        self.schedule.record(&demands, &shares, seconds);
+        *if total > FEW { &mut counters.read_seconds } else { &mut counters.write_seconds } += seconds;
+        let (recent, decay) = (&mut self.recent[usize::from(total > FEW)], (-seconds / 2.0).exp());
+        *recent = (recent.0 * decay + total as f64, recent.1 * decay + seconds);
+        (0..shares.len()).filter(|&index| shares[index] > 0).try_for_each(|index| self.checkpoint(index, cache))
+    }
+
+    /// Gives state to the sequences that have none, for as long as the others can wait.
+    pub fn restore(&mut self, cache: &mut Cache, counters: &mut Counters) -> Result<(), EngineError> {
+        let mut deadline = None;
+        for index in 0..self.sequences.len() {
+            let sequence = &self.sequences[index];
+            let waits = (self.full || self.schedule.is_repaying()) && self.holders().next().is_some();
+            if sequence.block.is_some() || sequence.outcome.is_some() || waits || self.follows_another(index, cache) {
+                continue;
+            }
+            let began = Instant::now();
+            let deadline = *deadline.get_or_insert(began + Duration::from_secs_f64(STALL / 2.0));
+            let sequence = &mut self.sequences[index];
+            let mut pages = std::mem::take(&mut sequence.pages);
+            match cache.restore(&mut self.runner, &self.shelf, sequence.restorable(), &mut pages, deadline) {
+                Ok(Some((block, found))) => {
+                    sequence.pages = pages;
+                    if sequence.resume(block, found) {
+                        counters.cached_tokens += found.cached as u64;
+                        if self.runner.bytes(Kind::Block) > 0 {
+                            let (len, hints) = (sequence.tokens.len(), &sequence.request.boundaries);
+                            sequence.cuts = schedule::cuts(len, hints, found, self.runner.on_card()).into();
+                        }
+                    }
+                }
+                Ok(None) => {
+                    sequence.pages = pages;
+                    self.schedule.stall(began.elapsed().as_secs_f64());
+                    break;
+                }
+                Err(Error::Full) if self.holders().next().is_some() => self.full = true,
+                Err(error) => self.fail(index, error)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether another sequence is reading the start of this one's prompt, which is then read only once.
+    fn follows_another(&mut self, index: usize, cache: &Cache) -> bool {
+        let follower = &self.sequences[index];
+        let leader = follower.leader.or_else(|| {
+            let shared = self.holders().map(|other| {
+                let leader = &self.sequences[other];
+                (common(&leader.tokens[..leader.usage.prompt], follower.restorable()), other)
+            });
+            let worth = schedule::worth_a_pass(self.runner.on_card());
+            let (at, other) = shared.filter(|&(at, other)| at >= self.sequences[other].done + worth).max()?;
+            let pays = at >= cache.cached(&self.runner, &self.shelf, follower.restorable()) + worth;
+            pays.then_some((self.sequences[other].id, at))
+        });
+        self.sequences[index].leader = leader;
+        let Some((id, at)) = leader else { return false };
+        let reading = |other: &&mut Sequence| other.id == id && other.block.is_some() && other.done < at;
+        let Some(leader) = self.sequences.iter_mut().find(reading) else { return false };
+        if self.runner.bytes(Kind::Block) > 0
+            && let Err(place) = leader.cuts.binary_search_by_key(&at, |cut| cut.at)
+        {
+            leader.cuts.insert(place, Cut { at, shared: true });
+        }
+        true
+    }
+
+    /// Takes the pages that the shares need. On a full card the youngest sequence is parked instead.
+    fn reserve(&mut self, shares: &[usize], cache: &mut Cache, counters: &mut Counters) -> Result<bool, EngineError> {
+        for (index, &share) in shares.iter().enumerate().filter(|(_, share)| **share > 0) {
+            while self.sequences[index].pages.len() * PAGE < self.sequences[index].done + share {
+                match cache.alloc(&mut self.runner, Kind::Page) {
+                    Ok(page) => self.sequences[index].pages.push(Arc::new(page)),
+                    Err(error) => {
+                        let youngest = self.sequences.iter().rposition(|it| it.block.is_some() || !it.pages.is_empty());
+                        match youngest.filter(|&youngest| self.holders().any(|other| other != youngest)) {
+                            Some(youngest) if matches!(error, Error::Full) => {
+                                self.shelve(youngest, cache);
+                                self.full = true;
+                                counters.parked += 1;
+                            }
+                            _ => self.fail(index, error)?,
+                        }
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// After a step that read some of a prompt, shares its pages, and takes a snapshot where one is due.
+    fn checkpoint(&mut self, index: usize, cache: &mut Cache) -> Result<(), EngineError> {
+        let sequence = &mut self.sequences[index];
+        let (done, prompt) = (sequence.done, sequence.usage.prompt);
+        let Some(block) = sequence.block.as_ref().filter(|_| done <= prompt && sequence.outcome.is_none()) else {
+            return Ok(());
+        };
+        let cut = sequence.cuts.pop_front_if(|cut| cut.at == done);
+        let due = cut.is_some() || done >= sequence.last_snapshot + SNAPSHOT_SPACING;
+        let mut snapshot = None;
+        if due && self.runner.bytes(Kind::Block) > 0 {
+            let copy = cache.alloc(&mut self.runner, Kind::Block);
+            match copy.and_then(|mut copy| self.runner.copy(block, &mut copy).map(|()| copy)) {
+                Ok(copy) => snapshot = Some((copy, cut.is_some_and(|cut| cut.shared))),
+                Err(error @ Error::Lost(_)) => return Err(failure(error, done)),
+                Err(error) => log::debug!("no snapshot at token {done}: {error}"),
+            }
+            sequence.last_snapshot = done;
+        }
+        let state = State { tokens: &sequence.tokens[..done], pages: &sequence.pages, snapshot, prompt };
+        cache.keep(&self.runner, &self.shelf, state);
+        Ok(())
+    }
+
+    /// Hands a sequence's state to the cache.
+    fn shelve(&mut self, index: usize, cache: &mut Cache) {
+        let sequence = &mut self.sequences[index];
+        let pages = std::mem::take(&mut sequence.pages);
+        if let Some(block) = sequence.block.take() {
+            let snapshot = (self.runner.bytes(Kind::Block) > 0).then_some((block, false));
+            let (tokens, prompt) = (&sequence.tokens[..sequence.done], sequence.usage.prompt);
+            cache.keep(&self.runner, &self.shelf, State { tokens, pages: &pages, snapshot, prompt });
+        }
+    }
+
+    /// Removes the sequences that have ended or lost their client. What they have read is kept.
+    pub fn reap(&mut self, cache: &mut Cache, ended: &mut Vec<Sequence>) {
+        while let Some(index) = self.sequences.iter().position(Sequence::is_over) {
+            self.shelve(index, cache);
+            ended.push(self.sequences.remove(index));
+            (self.full, self.last_used) = (false, Instant::now());
+        }
+    }
+
+    /// The sequences that have state.
+    fn holders(&self) -> impl Iterator<Item = usize> {
+        (0..self.sequences.len()).filter(|&index| self.sequences[index].block.is_some())
+    }
+
+    /// A lack of memory costs one request. A lost device costs all.
+    fn fail(&mut self, index: usize, error: Error) -> Result<(), EngineError> {
+        let sequence = &mut self.sequences[index];
+        match failure(error, sequence.tokens.len()) {
+            error @ EngineError::DeviceLost(_) => return Err(error),
+            error => sequence.outcome = Some(Err(error)),
+        }
+        Ok(())
+    }
+
+    /// When it is to be unloaded, if it stays idle.
+    pub fn expires(&self, settings: &ModelSettings) -> Option<Instant> {
+        let keep_alive = if self.retiring { Duration::ZERO } else { self.keep_alive.unwrap_or(settings.keep_alive) };
+        self.last_used.checked_add(keep_alive).filter(|_| self.sequences.is_empty())
+    }
+
+    pub fn status(&self, settings: &ModelSettings) -> ModelStatus {
+        let [write_rate, read_rate] = self.recent.map(|(tokens, seconds)| tokens / seconds.max(1e-9));
+        let left = self.expires(settings).map(|expires| expires.saturating_duration_since(Instant::now()));
+        ModelStatus {
+            name: self.model.name.clone(),
+            loading: false,
+            on_card: self.runner.on_card(),
+            placement: self.runner.status(),
+            context: self.runner.context(),
+            running: self.sequences.len(),
+            expires: left.and_then(|left| Some(SystemTime::UNIX_EPOCH.elapsed().ok()?.checked_add(left)?.as_secs())),
+            read_rate,
+            write_rate,
+        }
+    }
+}
+
+fn failure(error: Error, tokens: usize) -> EngineError {
+    match error {
+        Error::Full | Error::Ram(_) => EngineError::NoRoom { tokens },
+        Error::Lost(cause) => EngineError::DeviceLost(cause),
+        error => EngineError::Step(error.to_string()),
+    }
+}

@@ -1,0 +1,150 @@
+//! Which waiting requests start, and which models are loaded for them.
+//!
+//! Requests start in order of arrival. When one needs a model for which another must yield, that other takes no
+//! later requests but those that were waiting when it was loaded. So nobody starves, and one switch serves many.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use hearth_models::Model;
+
+use super::device::Machine;
+use super::resident::Resident;
+use super::sequence::Sequence;
+use super::worker::{Worker, guarded};
+use super::{EngineError, Finish};
+use crate::runner::Error;
+
+/// What a model needs on a card beside its weights, for buffers and some state.
+const HEADROOM: usize = 1 << 30;
+
+impl Worker {
+    pub fn admit(&mut self) {
+        let (mut place, mut yielding) = (0, None);
+        while let Some(waiter) = self.queue.get(place).filter(|_| !self.shared.is_lost()) {
+            let model = &waiter.request.model;
+            match self.residents.iter().position(|resident| resident.serves(model)) {
+                Some(index) => {
+                    let resident = &self.residents[index];
+                    let free = resident.sequences.len() < self.settings.parallel.max(1);
+                    if free && (yielding != Some(index) || is_owed(resident, waiter)) {
+                        self.begin(place, index);
+                        continue;
+                    }
+                }
+                None if yielding.is_none() => match self.in_the_way(model) {
+                    None => {
+                        self.load(model.clone());
+                        continue;
+                    }
+                    Some(index) if self.is_drained(index) => {
+                        self.unload(index, true);
+                        continue;
+                    }
+                    busy => yielding = busy,
+                },
+                None => {}
+            }
+            place += 1;
+        }
+        let expired =
+            |it: &Resident| it.expires(self.settings.of(&it.model.name)).is_some_and(|at| at <= Instant::now());
+        if let Some(index) = self.residents.iter().position(expired) {
+            self.unload(index, true);
+        }
+    }
+
+    fn begin(&mut self, place: usize, index: usize) {
+        let (mut sequence, resident) = (self.dequeue(place), &mut self.residents[index]);
+        (resident.keep_alive, resident.last_used) = (sequence.request.keep_alive, Instant::now());
+        let (tokens, maximum) = (sequence.tokens.len(), resident.runner.context());
+        sequence.limit = sequence.limit.min(maximum);
+        if (1..=maximum).contains(&tokens) {
+            return resident.sequences.push(sequence);
+        }
+        // A request without tokens asks only for the load.
+        sequence.outcome =
+            Some(if tokens == 0 { Ok(Finish::Length) } else { Err(EngineError::TooLong { tokens, maximum }) });
+        self.ended.push(sequence);
+    }
+
+    pub fn machine_is_stale(&self) -> bool {
+        self.machine.as_ref().is_some_and(|(_, options)| *options != self.settings.machine())
+    }
+
+    /// The next model that must be unloaded before this one can be loaded. Models that the CPU runs stay together,
+    /// as the system pages their files in and out.
+    fn in_the_way(&self, model: &Model) -> Option<usize> {
+        let stale = self.machine_is_stale();
+        let replaced = self.residents.iter().position(|resident| stale || resident.model.name == model.name);
+        let size = |model: &Model| model.gguf.mappings().iter().map(|shard| shard.len()).sum::<usize>() + HEADROOM;
+        let on_card = || self.residents.iter().enumerate().filter(|(_, resident)| resident.budget.is_some());
+        let needed = size(model) + on_card().map(|(_, resident)| size(&resident.model)).sum::<usize>();
+        let fits = on_card().all(|(_, resident)| Some(needed) <= resident.budget);
+        let first = on_card().min_by_key(|(_, it)| (!it.retiring, !it.sequences.is_empty(), it.last_used));
+        replaced.or(first.filter(|_| !fits).map(|(index, _)| index))
+    }
+
+    fn is_drained(&self, index: usize) -> bool {
+        let resident = &self.residents[index];
+        let owed = |waiter: &Sequence| is_owed(resident, waiter) && resident.serves(&waiter.request.model);
+        resident.sequences.is_empty() && !self.queue.iter().any(owed)
+    }
+
+    /// Loads a model, or fails all who wait for it.
+    fn load(&mut self, model: Arc<Model>) {
+        let began = Instant::now();
+        self.publish(Some(&model.name));
+        if self.machine_is_stale() {
+            self.machine = None;
+        }
+        let attempt = guarded(|| {
+            let options = self.settings.machine();
+            let machine = match &mut self.machine {
+                Some((machine, _)) => machine,
+                none => &mut none.insert((Machine::new(&options)?, options)).0,
+            };
+            model.gguf.intact().map_err(|error| Error::Unfit(error.to_string()))?;
+            Resident::load(machine, model.clone(), self.settings.of(&model.name), &self.uses)
+        });
+        let error = match attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic))) {
+            Ok(resident) => {
+                let device = if resident.runner.on_card() { "with the GPU" } else { "for the CPU" };
+                log::info!("loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
+                self.residents.push(resident);
+                self.counters.loads += 1;
+                return self.publish(None);
+            }
+            Err(Error::Lost(cause)) => EngineError::DeviceLost(cause),
+            Err(error) => EngineError::Load { model: model.name.clone(), cause: error.to_string() },
+        };
+        while let Some(place) = self.queue.iter().position(|waiter| Arc::ptr_eq(&waiter.request.model, &model)) {
+            let mut waiter = self.dequeue(place);
+            waiter.fail(error.clone());
+            self.ended.push(waiter);
+        }
+        self.note(error);
+    }
+
+    /// Drops a model that has no sequences. With `save`, its idle state and its use counts outlive it.
+    pub fn unload(&mut self, index: usize, save: bool) {
+        let resident = self.residents.remove(index);
+        self.cache.release(&resident.shelf, save);
+        if save {
+            resident.save_uses(&self.uses);
+        }
+        let name = resident.model.name.clone();
+        drop(resident);
+        log::info!("unloaded {name}");
+        let answers: Vec<_> = self.unloading.extract_if(.., |(waited_for, _)| *waited_for == name).collect();
+        if !answers.is_empty() {
+            self.publish(None);
+        }
+        answers.into_iter().for_each(|(_, answer)| _ = answer.send(true));
+    }
+}
+
+/// Whether a request was waiting when its model was loaded.
+fn is_owed(resident: &Resident, waiter: &Sequence) -> bool {
+    waiter.arrived <= resident.loaded
+}

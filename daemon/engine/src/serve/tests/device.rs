@@ -1,0 +1,194 @@
+//! A pretended runner. Its pages hold token ids and its block their hash, and the next token is a hash of both: any
+//! state that is stale, torn or another's changes the reply.
+
+use std::sync::{Arc, Mutex};
+
+use hearth_models::Gguf;
+use hearth_plugin::Graph;
+
+use crate::logits::{Logits, RUN, maximum};
+use crate::machine::MachineOptions;
+use crate::runner::{Error, FEW, Result, RunnerOptions};
+use crate::state::{Kind, PAGE};
+use crate::status::{CardStatus, Placement};
+
+pub const VOCABULARY: usize = 300;
+/// Tokens from here on are never written.
+pub const ORDINARY: u32 = 200;
+/// Tokens that make a step go wrong.
+pub const POISON: u32 = 297;
+pub const PANIC: u32 = 298;
+pub const LOSE: u32 = 299;
+
+fn mix(hash: u32, token: u32) -> u32 {
+    (hash ^ token).wrapping_mul(0x9e37_79b1).rotate_left(13).wrapping_add(1)
+}
+
+/// The likeliest token after these.
+pub fn next(tokens: &[u32]) -> u32 {
+    tokens.iter().copied().fold(0, mix) % ORDINARY
+}
+
+/// A card with room for `vram_mib` regions. It is crowded when half full, and holds a model for each 32 of them.
+pub struct Machine {
+    room: Option<usize>,
+    regions: Arc<()>,
+    runners: Arc<()>,
+}
+
+pub struct Runner {
+    room: Option<usize>,
+    regions: Arc<()>,
+    _counted: Arc<()>,
+    recurrent: bool,
+    context: usize,
+    uses: Vec<f32>,
+    values: Vec<f32>,
+    maxima: Vec<f32>,
+}
+
+pub struct Region {
+    words: Mutex<Vec<u32>>,
+    _counted: Arc<()>,
+}
+
+pub struct Part<'a> {
+    pub tokens: &'a [u32],
+    pub start: usize,
+    pub pages: &'a [Arc<Region>],
+    pub block: &'a mut Region,
+    pub outputs: usize,
+}
+
+impl Machine {
+    pub fn new(options: &MachineOptions) -> Result<Machine> {
+        Ok(Machine { room: options.vram_mib.filter(|&room| room > 0), regions: Arc::new(()), runners: Arc::new(()) })
+    }
+}
+
+impl Runner {
+    /// The file's name says what kind of model it is.
+    pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
+        let name = file.path().file_name().unwrap().to_str().unwrap();
+        if name.starts_with("broken") {
+            return Err(Error::Unfit("it is broken".into()));
+        }
+        if let Some(room) = machine.room {
+            assert!(Arc::strong_count(&machine.runners) <= (room / 32).max(1), "too many models on the card");
+            assert!(Arc::strong_count(&machine.runners) > 1 || Arc::strong_count(&machine.regions) == 1, "a leak");
+        }
+        Ok(Runner {
+            room: machine.room,
+            regions: machine.regions.clone(),
+            _counted: machine.runners.clone(),
+            recurrent: name.starts_with("recurrent"),
+            context: options.context.unwrap_or(graph.context),
+            uses: vec![0.0],
+            values: vec![],
+            maxima: vec![],
+        })
+    }
+
+    pub fn run(&mut self, parts: &mut [Part]) -> Result<Logits<'_>> {
+        assert!(parts.iter().map(|part| part.tokens.len()).sum::<usize>() <= self.max_tokens().max(FEW));
+        self.values.clear();
+        self.uses[0] += 1.0;
+        for part in parts {
+            assert!(!part.tokens.contains(&PANIC), "a bug");
+            if part.tokens.contains(&LOSE) {
+                return Err(Error::Lost("it fell off the bus".into()));
+            }
+            for (position, &token) in (part.start..).zip(part.tokens) {
+                part.pages[position / PAGE].words.lock().unwrap()[position % PAGE] = token;
+            }
+            let mut rows = vec![];
+            part.pages.iter().for_each(|page| rows.extend_from_slice(&page.words.lock().unwrap()));
+            let end = part.start + part.tokens.len();
+            if let Some(hash) = part.block.words.get_mut().unwrap().first_mut() {
+                *hash = part.tokens.iter().copied().fold(*hash, mix);
+                assert_eq!(*hash, rows[..end].iter().copied().fold(0, mix), "the block does not fit the pages");
+            }
+            for end in end + 1 - part.outputs..=end {
+                let mut row = [0.0; VOCABULARY];
+                row[next(&rows[..end]) as usize] = if rows[..end].contains(&POISON) { f32::NAN } else { 10.0 };
+                self.values.extend(row);
+            }
+        }
+        self.maxima = self.values.chunks(VOCABULARY).flat_map(|row| row.chunks(RUN)).map(maximum).collect();
+        Ok(Logits { vocabulary: VOCABULARY, values: &self.values, maxima: &self.maxima })
+    }
+
+    fn held(&self) -> usize {
+        Arc::strong_count(&self.regions) - 2
+    }
+
+    pub fn alloc(&mut self, kind: Kind) -> Result<Region> {
+        if self.room.is_some_and(|room| self.held() >= room) {
+            return Err(Error::Full);
+        }
+        Ok(Region { words: Mutex::new(vec![0; self.bytes(kind) / 4]), _counted: self.regions.clone() })
+    }
+
+    pub fn copy(&mut self, from: &Region, to: &mut Region) -> Result<()> {
+        to.load(bytemuck::cast_slice(&from.words.lock().unwrap()))
+    }
+
+    pub fn bytes(&self, kind: Kind) -> usize {
+        match kind {
+            Kind::Page => 4 * PAGE,
+            Kind::Block => usize::from(self.recurrent) * (64 << 10),
+        }
+    }
+
+    pub fn layout(&self) -> u64 {
+        self.on_card().into()
+    }
+
+    /// Shrinks as pages are taken, as on a real card.
+    pub fn max_tokens(&self) -> usize {
+        700 - self.held().min(100)
+    }
+
+    pub fn crowded(&self) -> bool {
+        self.room.is_some_and(|room| self.held() > room / 2)
+    }
+
+    pub fn on_card(&self) -> bool {
+        self.room.is_some()
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        VOCABULARY
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// Its `hits` are all steps so far, by the use counts.
+    pub fn status(&self) -> Placement {
+        let hits = self.uses[0] as u64;
+        let card = self.room.map(|room| CardStatus { budget_bytes: room << 25, hits, ..CardStatus::default() });
+        Placement { card, ..Placement::default() }
+    }
+
+    pub fn uses(&self) -> Vec<f32> {
+        self.uses.clone()
+    }
+
+    pub fn set_uses(&mut self, uses: &[f32]) {
+        self.uses = uses.to_vec();
+    }
+}
+
+impl Region {
+    pub fn save(&self, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(bytemuck::cast_slice(&self.words.lock().unwrap()));
+        Ok(())
+    }
+
+    pub fn load(&mut self, bytes: &[u8]) -> Result<()> {
+        bytemuck::cast_slice_mut(self.words.get_mut().unwrap()).copy_from_slice(bytes);
+        Ok(())
+    }
+}
