@@ -230,12 +230,12 @@ mod tests {
         let chat = |system| Boundaries { system: Some(system), messages: vec![system, 8990], stable: Some(8996) };
         assert_eq!(at(64, &raw, cold, true), [64]);
         assert_eq!(at(9000, &raw, cold, true), [8999]);
-        assert_eq!(at(9000, &raw, (8999, 8999, Ending::Exhausted), true), []);
+        assert_eq!(at(9000, &raw, (8999, 8999, Ending::Exhausted), true), [0; 0]);
         assert_eq!(at(9000, &chat(8000), cold, true), [8000, 8996]);
         assert_eq!(at(9000, &chat(100), cold, true), [8996]);
         assert_eq!(at(9000, &chat(100), cold, false), [100, 8996]);
         assert_eq!(at(9000, &chat(8000), (0, 5000, Ending::Fork), true), [5000, 8000, 8996]);
         assert_eq!(at(9000, &raw, (2000, 5000, Ending::Rewrite), true), [8999]);
-        assert_eq!(at(1, &Boundaries { system: Some(7), messages: vec![9], stable: Some(0) }, cold, false), []);
+        assert_eq!(at(1, &Boundaries { system: Some(7), messages: vec![9], stable: Some(0) }, cold, false), [0; 0]);
     }
 }

@@ -81,11 +81,12 @@ fn a_full_card_parks_sequences_and_fails_only_one_that_can_never_fit() {
         let gate = bench.gate(&model, 1);
         let asked: Vec<_> = (0..4).map(|seed| bench.ask(&model, &text(seed, 500), 300)).collect();
         gate.release().done();
-        asked.into_iter().for_each(|asked| assert_eq!(asked.done().1.written, 300));
+        let whole: Vec<_> = asked.into_iter().map(|asked| asked.done().0).collect();
+        assert!(whole.iter().all(|tokens| tokens.len() == 800));
         let counters = bench.engine.status().counters;
         assert!(counters.parked > 0 && counters.read_tokens == 2001, "{counters:?}");
         assert_eq!(bench.ask(&model, &text(9, 4000), 1).result(), Err(EngineError::NoRoom { tokens: 4000 }));
-        assert_eq!(bench.cached(&model, &text(0, 500)), 499);
+        assert_eq!(bench.cached(&model, &whole[0]), 799);
     }
 }
 
@@ -168,7 +169,7 @@ fn a_folder_that_cannot_be_written_fails_nothing() {
 fn the_cache_is_listed_and_cleared_by_model() {
     let mut bench = Bench::new(NO_CARD);
     let (plain, recurrent, prompt) = (bench.model("plain"), bench.model("recurrent"), text(0, 300));
-    [&plain, &recurrent].map(|model| bench.cached(model, &prompt));
+    assert_eq!([&plain, &recurrent].map(|model| bench.cached(model, &prompt)), [0, 0]);
     bench.restart();
     let listed = wait(bench.engine.cache());
     let summary: Vec<_> = listed.iter().map(|it| (&*it.model, it.conversations, it.tokens, it.snapshots)).collect();

@@ -95,7 +95,7 @@ fn a_switch_lets_replies_finish_and_serves_waiters_in_groups() {
     (0..20).for_each(|_| gate.step());
     assert!(asked.iter_mut().all(|asked| asked.events.is_empty()), "a later request overtook the switch");
     assert_eq!(gate.release().done().1.written, 30);
-    asked.map(Asked::done);
+    assert_eq!(asked.map(|asked| asked.done().1.written), [5; 4]);
     assert_eq!((bench.engine.status().counters.loads, bench.loaded()), (3, vec!["a".into()]));
     (0..100).for_each(|turn| _ = bench.cached([&b, &a][turn % 2], &[turn as u32]));
 }
