@@ -33,13 +33,16 @@ impl Lexicon {
     /// Compiles a grammar in llguidance's Lark syntax.
     pub fn compile(&self, grammar: String) -> Result<Matcher, String> {
         let parser = self.0.create_parser(TopLevelGrammar::from_lark(grammar));
-        // After the first line, an error shows the generated grammar, which the client has never seen.
-        let parser = parser.map_err(|error| error.to_string().lines().next().unwrap_or_default().to_owned())?;
-        Ok(Matcher::new(Ok(parser)))
+        Ok(Matcher::new(Ok(parser.map_err(brief)?)))
     }
 
     /// Tokens that spell `text`, which need not be whole characters.
     pub fn spell(&self, text: &[u8]) -> Vec<u32> {
         self.0.tok_env().tok_trie().greedy_tokenize(text)
     }
+}
+
+/// After its first line, an error of llguidance shows the generated grammar, which the client has never seen.
+pub fn brief(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
 }

@@ -69,6 +69,16 @@ fn the_schema_binds_the_answer_and_leaves_the_thinking_free() {
 }
 
 #[test]
+fn thinking_cannot_close_with_a_token_that_runs_on_against_the_schema() {
+    let header = bytes_header("{{ messages[0].content }}<h");
+    let markers = hearth_plugin::Thinking { open: "<h".into(), close: "/h".into(), ..Default::default() };
+    let model = Model::new(&header, Dialect { thinking: Some(markers), ..qwen::dialect(&header) });
+    // `he` is one token, which would close the thinking and start the answer with `e`.
+    let outcome = model.run(schema(verdict(), true, hello()), "a/he b/h{\"ok\": true}");
+    assert_eq!(outcome.text, "{\"ok\": true}");
+}
+
+#[test]
 fn a_schema_goes_with_tools_and_with_a_prefill() {
     for (family, written) in &PARALLEL[..6] {
         let run =
