@@ -102,7 +102,9 @@ impl Guide {
     fn barred_in_thinking(&mut self) -> Vec<u32> {
         let (codec, close) = (self.codec.clone(), self.close.clone().into_bytes());
         let mut barred = codec.tokenizer.stops.clone();
-        let Some(begun) = (1..close.len()).rfind(|&length| self.seen.ends_with(&close[..length])) else { return barred };
+        let Some(begun) = (1..close.len()).rfind(|&length| self.seen.ends_with(&close[..length])) else {
+            return barred;
+        };
         for (id, _, bytes) in codec.tokenizer.vocabulary.iter() {
             let Some(answer) = bytes.strip_prefix(&close[begun..]) else { continue };
             let tokens = self.spell_answer(answer);
