@@ -17,6 +17,7 @@ mod reader;
 mod recent;
 mod request;
 mod schema;
+mod service;
 mod settings;
 mod shelf;
 mod text;
@@ -27,6 +28,7 @@ pub use event::{Event, Finish, Logprobs, Piece, Usage};
 pub use hearth_plugin::Sampling;
 pub use info::{ModelDetails, ModelInfo};
 pub use request::{Call, Chat, Format, Input, Message, Request, Role, Thinking, Tool, ToolChoice};
+pub use service::{Reply, Service};
 pub use settings::{ModelSettings, Settings};
 
 #[cfg(test)]

@@ -95,8 +95,12 @@ impl Engine {
 
     /// The most tokens in prompt and reply together.
     pub fn context(&self, model: &Model) -> usize {
-        let limit = self.0.shared.settings.borrow().of(&model.name).context;
-        limit.unwrap_or(usize::MAX).min(model.graph.context)
+        self.context_of(&model.name, model.graph.context)
+    }
+
+    /// The same for a model that is not open, which was `trained` for so many tokens.
+    pub fn context_of(&self, name: &str, trained: usize) -> usize {
+        self.0.shared.settings.borrow().of(name).context.unwrap_or(usize::MAX).min(trained)
     }
 
     /// Replaces the settings.
