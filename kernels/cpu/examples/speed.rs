@@ -26,6 +26,7 @@ fn main() {
                 std::hint::spin_loop();
             }
         };
+        std::thread::sleep(Duration::from_millis(20));
         println!("a job for all threads: {:.2} µs", 1e6 * time(|round| pool.run(threads, &|_| meet(round))));
     }
     let mut kernels = Kernels::new(pool);
@@ -66,7 +67,11 @@ fn products(kernels: &mut Kernels, format: Format) {
     let mut run = |tokens: usize, cycle: usize| {
         time(|n| kernels.products(&x[..tokens * 2048], vec![(&stack.get(n % cycle), out.take(tokens * 4096))]))
     };
-    print!("{:8}{:5.1} GB/s; G multiply-adds/s by tokens:", format.name(), stack.stride as f64 / run(1, stack.count) / 1e9);
+    print!(
+        "{:8}{:5.1} GB/s; G multiply-adds/s by tokens:",
+        format.name(),
+        stack.stride as f64 / run(1, stack.count) / 1e9
+    );
     for tokens in [1, 4, 8, 9, 16, 64, 512] {
         let seconds = run(tokens, if tokens == 1 { 1 } else { stack.count });
         print!("  {tokens}:{:4.0}", (tokens * 4096 * 2048) as f64 / seconds / 1e9);
@@ -114,7 +119,9 @@ fn attention(kernels: &mut Kernels) {
         });
         let (bytes, sums) = (16.0 * bytes as f64 / 1e9, (256 * 4224 * 2 * heads * size) as f64 / 1e9);
         let (writing, reading) = (bytes / writing, sums / reading);
-        println!("attention at 4096, {heads}/{kv_heads} heads of {size}: {writing:.1} GB/s, {reading:.0} G multiply-adds/s");
+        println!(
+            "attention at 4096, {heads}/{kv_heads} heads of {size}: {writing:.1} GB/s, {reading:.0} G multiply-adds/s"
+        );
     }
 }
 

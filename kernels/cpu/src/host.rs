@@ -1,29 +1,66 @@
 //! What this machine's processor offers.
 
+pub(crate) use system::{current_cpu, leave};
+
 use crate::Level;
 
 /// One thread for each physical core that the process may use, within its CPU quota. Two threads on one core would
 /// only share its vector units.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    physical_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
+    system::physical_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
 #[cfg(target_os = "linux")]
-fn physical_cores() -> Option<usize> {
-    // SAFETY: a set is plain bits, the call is told its size, and the indices lie inside it.
-    let cpus: Vec<usize> = unsafe {
-        let mut set = std::mem::zeroed();
-        (libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0).then_some(())?;
-        (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
-    };
-    let core = |cpu| std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
-    Some(cpus.into_iter().map(core).collect::<Option<std::collections::HashSet<_>>>()?.len())
+mod system {
+    use std::collections::HashSet;
+
+    fn allowed() -> Option<libc::cpu_set_t> {
+        // SAFETY: a set is plain bits, and the call is told its size.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            (libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0).then_some(set)
+        }
+    }
+
+    pub fn physical_cores() -> Option<usize> {
+        let set = allowed()?;
+        // SAFETY: the index lies inside the set.
+        let cpus = (0..libc::CPU_SETSIZE as usize).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &set) });
+        let core = |cpu| std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
+        Some(cpus.map(core).collect::<Option<HashSet<_>>>()?.len())
+    }
+
+    /// Where the calling thread runs, or `usize::MAX`.
+    pub fn current_cpu() -> usize {
+        // SAFETY: the call has no arguments.
+        unsafe { libc::sched_getcpu() as usize }
+    }
+
+    /// Moves the calling thread off these CPUs if it may use another, and leaves it free to come back.
+    pub fn leave(cpus: impl Iterator<Item = usize>) {
+        let Some(all) = allowed() else { return };
+        let mut others = all;
+        // SAFETY: the indices lie inside the set, and the calls are told its size. They refuse an empty one.
+        unsafe {
+            cpus.filter(|&cpu| cpu < libc::CPU_SETSIZE as usize).for_each(|cpu| libc::CPU_CLR(cpu, &mut others));
+            libc::sched_setaffinity(0, size_of_val(&others), &others);
+            libc::sched_setaffinity(0, size_of_val(&all), &all);
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn physical_cores() -> Option<usize> {
-    None
+mod system {
+    pub fn physical_cores() -> Option<usize> {
+        None
+    }
+
+    pub fn current_cpu() -> usize {
+        usize::MAX
+    }
+
+    pub fn leave(_cpus: impl Iterator<Item = usize>) {}
 }
 
 /// The processor, the cores in use by default and the instructions, such as `AMD EPYC, 2 cores, AVX-512 VNNI`.

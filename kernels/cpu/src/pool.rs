@@ -14,6 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::Level;
+use crate::host::{current_cpu, leave};
 use crate::memory::{Grid, LINE, prefetch_far};
 
 /// How long an idle worker stays awake: longer than the gaps between a GPU's misses, and than sampling.
@@ -48,6 +49,8 @@ struct Shared {
     job: Apart<AtomicPtr<Job<'static>>>,
     /// Pieces that are not yet reported done.
     left: Apart<AtomicUsize>,
+    /// The CPU on which each thread last woke up, or woke the others.
+    places: Box<[AtomicUsize]>,
     asleep: AtomicBool,
     stop: AtomicBool,
     bed: Mutex<()>,
@@ -64,7 +67,8 @@ impl Pool {
     /// The same with a chosen one of [`Level::available`].
     pub fn with_level(threads: usize, level: Level) -> Pool {
         let shares = (0..threads.max(1)).map(|_| Apart::default()).collect();
-        let shared = Arc::new(Shared { shares, ..Shared::default() });
+        let places = (0..threads.max(1)).map(|_| AtomicUsize::new(current_cpu())).collect();
+        let shared = Arc::new(Shared { shares, places, ..Shared::default() });
         let spawn = |thread| {
             let shared = Arc::clone(&shared);
             let builder = thread::Builder::new().name(format!("hearth-cpu-{thread}"));
@@ -86,6 +90,7 @@ impl Pool {
     /// Wakes sleeping workers ahead of a job that is about to come.
     pub fn wake(&self) {
         if self.shared.asleep.load(Relaxed) {
+            self.shared.places[0].store(current_cpu(), Relaxed);
             drop((lock(&self.shared.bed), self.shared.asleep.swap(false, Relaxed)));
             self.shared.bell.notify_all();
         }
@@ -151,15 +156,29 @@ impl Shared {
     fn serve(&self, thread: usize) {
         let called = || !unpack(self.shares[thread].0.load(Relaxed)).is_empty() || self.stop.load(Relaxed);
         while !self.stop.load(Relaxed) {
-            if spin(AWAKE, called) {
+            self.sleep(thread, called);
+            while spin(AWAKE, called) && !self.stop.load(Relaxed) {
                 self.work(thread, self.claim(thread)).step_by(LINE).take_while(|_| !called()).for_each(prefetch_far);
-            } else if let bed = lock(&self.bed)
-                && !called()
-            {
-                // A job that comes just now is done by the others, and the next one rings.
-                self.asleep.store(true, Relaxed);
-                drop(self.bell.wait(bed));
             }
+        }
+    }
+
+    fn sleep(&self, thread: usize, called: impl Fn() -> bool) {
+        let (mut bed, place) = (lock(&self.bed), &self.places[thread]);
+        place.store(usize::MAX, Relaxed);
+        // A job that comes just now is done by the others, and the next one rings.
+        if !called() {
+            self.asleep.store(true, Relaxed);
+            bed = self.bell.wait(bed).unwrap_or_else(PoisonError::into_inner);
+        }
+        // Linux may wake a thread on its waker's CPU, and take 100 ms to part two that never sleep.
+        let (cpu, taken) = (current_cpu(), self.places.iter().map(|place| place.load(Relaxed)));
+        let crowded = taken.clone().any(|other| other == cpu);
+        place.store(cpu, Relaxed);
+        drop(bed);
+        if crowded {
+            leave(taken);
+            place.store(current_cpu(), Relaxed);
         }
     }
 

@@ -63,6 +63,7 @@ fn unpack<V: Vector, E: Float>(task: &Task, start: usize, panel: &mut [Strip]) {
             let mut square = [V::zero(); MAX_LANES];
             for (lane, vector) in square[..V::LANES].iter_mut().enumerate() {
                 let row = ((top + lane) * row_bytes).min(task.weights.len() - row_bytes);
+                prefetch_far(task.next.start + row + column * E::BYTES);
                 *vector = E::load_some(&task.weights[row + column * E::BYTES..]);
             }
             V::transpose(&mut square);

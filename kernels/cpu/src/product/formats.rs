@@ -3,6 +3,7 @@
 //! A row is read in spans of 256 values, and a span in groups of 16. Each lane of a vector decodes one group, so a
 //! decoder reads like a formula for group `g`. The fields are those of `hearth_quant`'s plain decoders.
 
+use bytemuck::pod_read_unaligned;
 use hearth_quant::Format;
 use hearth_quant::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_VALUES};
 
@@ -132,17 +133,17 @@ decoders! {
     }
     Q3_K: Coded<1, 3, false>, |span| {
         let scales = span.small::<V>(96, 4, 8, 1).or(span.small::<V>(104, 2, 4, 1).shift_left(V::int(4)));
-        centred(join(span.codes(32, 2, 32), span.codes(0, 1, 32), 2), span.scaled(108, minus(scales, 32)))
+        centred(span.joined([32, 2, 32], [0, 1, 32]), span.scaled(108, minus(scales, 32)))
     }
     Q4_K: Coded<2, 4, true>, |span| {
         span.with_packed_scales(span.codes(16, 4, 32))
     }
     Q5_K: Coded<2, 5, true>, |span| {
-        span.with_packed_scales(join(span.codes(48, 4, 32), span.codes(16, 1, 32), 4))
+        span.with_packed_scales(span.joined([48, 4, 32], [16, 1, 32]))
     }
     Q6_K: Coded<1, 6, false>, |span| {
         let scales = span.byte::<V>(192, |g| g).shift_left(V::int(24)).shift_right_signed(V::int(24));
-        centred(join(span.codes(0, 4, 64), span.codes(128, 2, 32), 4), span.scaled(208, scales))
+        centred(span.joined([0, 4, 64], [128, 2, 32]), span.scaled(208, scales))
     }
     IQ3_XXS: Coded<2, 7, false>, |span| {
         static BOOK: Codebook<256> = Codebook::new(IQ3_XXS_GRID);
@@ -194,9 +195,21 @@ impl Reader<'_> {
     /// Codes of `width` bits from `at` on, where each `run` bytes give all their lowest codes first.
     #[inline(always)]
     fn codes<V: Integers>(self, at: usize, width: usize, run: usize) -> [V; 4] {
+        self.raised([at, width, run], 0)
+    }
+
+    /// Codes whose low and high bits are two such fields.
+    #[inline(always)]
+    fn joined<V: Integers>(self, low: [usize; 3], high: [usize; 3]) -> [V; 4] {
+        let (low, high) = (self.raised::<V>(low, 0), self.raised(high, low[1] as u32));
+        four!(|j| low[j].or(high[j]))
+    }
+
+    #[inline(always)]
+    fn raised<V: Integers>(self, [at, width, run]: [usize; 3], bits: u32) -> [V; 4] {
         let bytes = self.runs::<V>(|g| at + place(16 * g, width, run).0);
-        let shifts = self.each(|g| place(16 * g, width, run).1);
-        four!(|j| bytes[j].shift_right(shifts).and(bytes_of((1 << width) - 1)))
+        let from = self.each(|g| place(16 * g, width, run).1);
+        four!(|j| bytes[j].move_bits(from, bits).and(bytes_of(((1 << width) - 1) << bits)))
     }
 
     /// One such code for each `shared` groups.
@@ -240,15 +253,15 @@ impl Reader<'_> {
     }
 
     /// With the head of Q4_K and Q5_K. Its first four scales and minima have a byte each; the others have a nibble,
-    /// and the two bits that the first leave free.
+    /// and the two bits that the first leave free. Even lanes work out a scale and odd ones its minimum.
     #[inline(always)]
     fn with_packed_scales<V: Integers>(self, codes: [V; 4]) -> Groups<V> {
-        let (own, lent) = (self.each::<V>(|g| [63, 15][g / 8]), self.each::<V>(|g| [0, 48][g / 8]));
-        let scales = self.byte::<V>(0, |g| g / 2 + [4, 8][g / 8]).and(own);
-        let scales = scales.or(self.byte::<V>(0, |g| g / 2).shift_right(V::int(2)).and(lent));
-        let mins = self.byte::<V>(0, |g| g / 2 + 8).shift_right(self.each(|g| g / 8 * 4)).and(own);
-        let mins = mins.or(self.byte::<V>(0, |g| g / 2 + 4).shift_right(V::int(2)).and(lent));
-        Groups { codes, scales: self.scaled(0, scales), mins: self.scaled(2, mins) }
+        let own =
+            self.byte::<V>(0, |g| 4 + g / 2 + [g % 2 * 4, 4][g / 8]).shift_right(self.each(|g| g / 8 * (g % 2) * 4));
+        let lent = self.byte::<V>(0, |g| 4 + g / 2 % 4 + g % 2 * 4).shift_right(V::int(2));
+        let both = own.and(self.each(|g| [63, 15][g / 8])).or(lent.and(self.each(|g| [0, 48][g / 8])));
+        let both = both.ints_to_floats().mul(V::splat_f16s(pod_read_unaligned(&self.bytes[..4])));
+        Groups { codes, scales: both.shuffle_lanes([0, 0, 2, 2]), mins: both.shuffle_lanes([1, 1, 3, 3]) }
     }
 }
 
@@ -266,11 +279,6 @@ fn bytes_of<V: Integers>(byte: u32) -> V {
 #[inline(always)]
 fn minus<V: Integers>(ints: V, value: i32) -> V {
     ints.add_ints(V::int(-value as u32))
-}
-
-#[inline(always)]
-fn join<V: Integers>(low: [V; 4], high: [V; 4], bits: u32) -> [V; 4] {
-    four!(|j| low[j].or(high[j].shift_left(V::int(bits))))
 }
 
 #[inline(always)]

@@ -72,7 +72,7 @@ fn stride(cols: usize) -> usize {
 
 #[inline(always)]
 fn quantize<V: Integers>(row: &[f32], spans: &mut [Span]) {
-    let swap = V::ints(|lane| 0x0302_0100 + ((lane % 4) ^ 1) as u32 * 0x0404_0404);
+    let swap = [1, 0, 3, 2];
     let even = V::ints(|lane| [u32::MAX, 0][lane % 2]);
     for (values, span) in row.chunks(SPAN).zip(spans) {
         let mut padded;
@@ -99,7 +99,7 @@ fn quantize<V: Integers>(row: &[f32], spans: &mut [Span]) {
             for x in x {
                 peak = peak.max(x.and(V::int(u32::MAX >> 1)));
             }
-            let peak = peak.max(peak.shuffle(swap));
+            let peak = peak.max(peak.shuffle_lanes(swap));
             let (scales, inverse) = (peak.mul(V::splat(1.0 / 127.0)), V::splat(127.0).div(peak));
             let mut sums = V::zero();
             for (j, codes) in span.codes.iter_mut().enumerate() {
@@ -110,7 +110,7 @@ fn quantize<V: Integers>(row: &[f32], spans: &mut [Span]) {
             }
             let negated = V::zero().sub(sums.ints_to_floats());
             let (sums, totals) = (negated.mul(V::splat(128.0)).floats_to_ints(), negated.mul(scales));
-            let pairs = (sums.add_ints(sums.shuffle(swap)), totals.add(totals.shuffle(swap)));
+            let pairs = (sums.add_ints(sums.shuffle_lanes(swap)), totals.add(totals.shuffle_lanes(swap)));
             pairs.1.xor(pairs.0.xor(pairs.1).and(even)).store(&mut span.pairs[first..]);
             scales.store(&mut span.scales[first..]);
             sums.store(&mut span.sums[first..]);

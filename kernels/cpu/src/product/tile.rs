@@ -64,9 +64,10 @@ fn spread<V: Integers>(squares: &[[V; MAX_LANES]], groups: &mut [[Strip; 6]], to
     V::enter(
         #[inline(always)]
         || {
-            for (field, mut square) in squares.iter().copied().enumerate() {
+            let (groups, top) = (&mut groups[..V::LANES], top.min(WIDTH - V::LANES));
+            for (field, mut square) in (0..6).zip(squares.iter().copied()) {
                 V::transpose(&mut square);
-                for (group, column) in groups[..V::LANES].iter_mut().zip(square) {
+                for (group, column) in groups.iter_mut().zip(square) {
                     column.store(&mut group[field][top..]);
                 }
             }
@@ -132,7 +133,7 @@ fn multiply<V: Integers, C: Coding, const T: usize>(
                         let end = address + step;
                         while address < end {
                             prefetch_far(address);
-                            address += LINE.min(step);
+                            address += LINE;
                         }
                         address = end;
                         for row in coming {
@@ -175,13 +176,21 @@ fn add<V: Integers, C: Coding, const T: usize>(
     for t in 0..T {
         dots[t] = [C::start(V::splat(if shared { x[t].pairs[g] } else { x[t].sums[g] })); 2];
     }
-    for step in 0..4 * C::SHARED {
-        let codes = rows!(g + step / 4, step % 4);
-        for t in 0..T {
-            let x = V::splat(x[t].codes[step % 4][g + step / 4]);
-            V::dot(&mut dots[t][0], codes[0], x, C::BITS, step, 4 * C::SHARED);
-            V::dot(&mut dots[t][1], codes[1], x, C::BITS, step, 4 * C::SHARED);
-        }
+    macro_rules! group {
+        ($second:literal) => {
+            four!(|j| {
+                let codes = rows!(g + $second, j);
+                for t in 0..T {
+                    let x = V::splat(x[t].codes[j][g + $second]);
+                    V::dot(&mut dots[t][0], codes[0], x, C::BITS, 4 * $second + j, 4 * C::SHARED);
+                    V::dot(&mut dots[t][1], codes[1], x, C::BITS, 4 * $second + j, 4 * C::SHARED);
+                }
+            })
+        };
+    }
+    group!(0);
+    if shared {
+        group!(1);
     }
     let scales = rows!(g, SCALES);
     for t in 0..T {

@@ -114,6 +114,10 @@ impl Integers for Avx512 {
         fn floats_to_ints(self) -> Self { Self::of(_mm512_cvtps_epi32(self.0)) }
         fn halves_to_floats(self) -> Self { Self(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.bits()))) }
         fn splat_f16(from: &[u8]) -> Self { Self(_mm512_cvtph_ps(_mm256_set1_epi16(pod_read_unaligned(&from[..2])))) }
+        fn splat_f16s(pair: i32) -> Self { Self(_mm512_cvtph_ps(_mm256_set1_epi32(pair))) }
+        fn move_bits(self, from: Self, to: u32) -> Self {
+            Self::of(_mm512_rorv_epi32(self.bits(), from.add_ints(Self::int(32 - to)).bits()))
+        }
         fn dot(sums: &mut [Self; 2], codes: Self, x: Self, _: u32, _: usize, _: usize) {
             sums[0] = Self::of(_mm512_dpbusd_epi32(sums[0].bits(), codes.bits(), x.bits()));
         }

@@ -194,6 +194,8 @@ pub trait Integers: Vector {
     fn halves_to_floats(self) -> Self;
     /// From one `f16`.
     fn splat_f16(from: &[u8]) -> Self;
+    /// From two `f16`, in turns.
+    fn splat_f16s(pair: i32) -> Self;
     /// Step `step` of `steps` in summing each lane's products of four unsigned `bits`-bit codes and four signed
     /// bytes. The total ends up in the first of `sums`; the second is for the method's own use. Without
     /// [`Self::VNNI`], 8-bit codes are signed.
@@ -215,6 +217,18 @@ pub trait Integers: Vector {
             *slot = value(lane);
         }
         Self::load_bytes(bytemuck::bytes_of(&lanes))
+    }
+
+    /// The lanes of the same quad that `indices` name.
+    #[inline(always)]
+    fn shuffle_lanes(self, indices: [u32; 4]) -> Self {
+        self.shuffle(Self::ints(|lane| 0x0302_0100 + indices[lane % 4] * 0x0404_0404))
+    }
+
+    /// Moves each lane's bits from place `from` on to place `to`, and leaves anything below.
+    #[inline(always)]
+    fn move_bits(self, from: Self, to: u32) -> Self {
+        self.shift_right(from).shift_left(Self::int(to))
     }
 
     /// 16 bytes for each lane, from its own offset: vector `j` holds their word `j`. Offsets are constant once
