@@ -4,6 +4,7 @@
 
 mod attention;
 mod launch;
+mod mix;
 mod products;
 mod recurrent;
 
@@ -25,6 +26,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("launch", launch::chains),
     ("attention-read", attention::read),
     ("attention-write", attention::write),
+    ("mix", mix::run),
     ("dense", products::dense),
     ("experts", products::experts),
     ("recurrent", recurrent::run),

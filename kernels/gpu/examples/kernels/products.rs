@@ -21,29 +21,15 @@ pub fn dense(device: &Device) -> Result<()> {
         (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, 4),
         (Tile::new(128, 8, 1, 1), 4),
         (Tile { trial: 2, ..Tile::new(128, 8, 1, 1) }, 4),
-        (Tile::new(96, 4, 1, 2), 4),
-        (Tile::new(64, 4, 1, 2), 8),
-        (Tile::new(64, 4, 1, 2), 4),
         (Tile::new(64, 4, 1, 3), 4),
         (Tile::new(128, 4, 2, 1), 4),
         (Tile::new(64, 2, 2, 1), 4),
         (Tile::new(64, 2, 4, 1), 4),
         (Tile::new(32, 2, 2, 2), 4),
-        (Tile::new(32, 2, 4, 1), 4),
         (Tile::new(32, 1, 4, 1), 4),
         (Tile { trial: 1, ..Tile::new(32, 1, 4, 1) }, 4),
-        (Tile::new(16, 1, 4, 2), 4),
     ];
-    let shapes = [
-        (Q8_0, 8192, 2048),
-        (Q8_0, 2048, 4096),
-        (Q8_0, 512, 2048),
-        (Q8_0, 2048, 512),
-        (F32, 256, 2048),
-        (F32, 32, 2048),
-        (Q4_K, 8192, 2048),
-        (Q6_K, 8192, 2048),
-    ];
+    let shapes = [(Q8_0, 8192, 2048), (Q8_0, 2048, 4096), (Q8_0, 512, 2048), (F32, 256, 2048), (Q4_K, 8192, 2048)];
     let (stream, x, out) =
         (device.stream()?, noise(device, MAX_TOKENS * 4096 * 2)?, device.alloc(MAX_TOKENS * 8192 * 4)?);
     let more = noise(device, out.bytes())?;
@@ -104,14 +90,10 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
         (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
         (Tile { trial: 1, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
         (Tile { trial: 4, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
-        (Tile::new(128, 8, 1, 1), &[16, 32, 64, 96]),
         (Tile::new(96, 4, 1, 2), &[16, 32, 64]),
         (Tile::new(64, 4, 1, 3), &[8, 16, 32, 48]),
-        (Tile::new(64, 8, 1, 2), &[8, 16, 32, 48]),
-        (Tile::new(48, 4, 1, 3), &[8, 16, 32]),
         (Tile::new(32, 4, 1, 4), &[8, 16]),
         (Tile::new(32, 2, 2, 4), &[8, 16]),
-        (Tile::new(16, 1, 4, 4), &[8]),
     ];
     let (count, used, width, hidden, all) = (256, 8, 2048, 512, Columns::all(256));
     let matrices = formats.map(|format| padded(&random::matrix(format, hidden, width, 1).data));
