@@ -106,9 +106,9 @@ impl Schedule {
         });
     }
 
-    /// Counts seconds for which writers were kept waiting.
+    /// Counts seconds for which writers were kept waiting. A freak, such as a kernel's compilation, counts in part.
     pub fn stall(&mut self, seconds: f64) {
-        self.owed = (self.owed + seconds).max(0.0);
+        self.owed = (self.owed + seconds).clamp(0.0, 3.0 * STALL);
         self.repaying = self.owed > if self.repaying { 0.0 } else { STALL / 2.0 };
     }
 
@@ -136,8 +136,9 @@ pub fn worth_a_pass(on_card: bool) -> usize {
 pub fn cuts(len: usize, hints: &Boundaries, found: Found, on_card: bool) -> Vec<Cut> {
     let worth = worth_a_pass(on_card);
     // The same prompt again must read one token for its logits, so the last snapshot lies one before the end, at the
-    // cost of a writing step. Where reading it all again takes no longer than that token, the free one will do.
-    let end = hints.stable.filter(|&at| at < len).unwrap_or(if on_card && len <= PAGE { len } else { len - 1 });
+    // cost of a writing step. A card reads a short text so fast that, until it does come again, the free one will do.
+    let unlikely = on_card && len <= PAGE && hints.messages.is_empty() && found.common + 1 < len;
+    let end = hints.stable.filter(|&at| at < len).unwrap_or(if unlikely { len } else { len - 1 });
     let last_message = hints.messages.iter().copied().rfind(|&at| at + 4 * FEW < len);
     let mut candidates = [
         (hints.system, worth, true),
@@ -229,6 +230,7 @@ mod tests {
         let (raw, cold) = (Boundaries::default(), (0, 0, Ending::Exhausted));
         let chat = |system| Boundaries { system: Some(system), messages: vec![system, 8990], stable: Some(8996) };
         assert_eq!(at(64, &raw, cold, true), [64]);
+        assert_eq!(at(64, &raw, (0, 63, Ending::Exhausted), true), [63]);
         assert_eq!(at(9000, &raw, cold, true), [8999]);
         assert_eq!(at(9000, &raw, (8999, 8999, Ending::Exhausted), true), [0; 0]);
         assert_eq!(at(9000, &chat(8000), cold, true), [8000, 8996]);
