@@ -64,7 +64,7 @@ impl Codec {
 }
 
 /// The model's default sampling: the file's advice, then the plugin's.
-pub fn sampling(header: &Header, dialect: &Dialect) -> Sampling {
+fn sampling(header: &Header, dialect: &Dialect) -> Sampling {
     let number = |key| match header.metadata.get(&format!("general.sampling.{key}"))? {
         Meta::Float(number) => Some(*number as f32),
         Meta::Int(number) => Some(*number as f32),

@@ -16,7 +16,7 @@ pub enum Error {
         /// The names there are.
         known: Vec<String>,
     },
-    /// The prompt leaves no room for a reply (400). Coding agents recognise this wording, and compact.
+    /// The prompt is longer than the context (400). Coding agents recognise this wording, and compact.
     #[error("prompt is too long: {prompt} tokens > {maximum} maximum")]
     Overflow {
         /// Tokens in the prompt.

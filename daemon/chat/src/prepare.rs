@@ -54,7 +54,7 @@ impl Preparer<'_> {
         let (stops, is_chat) = (Stops::new(request.stop)?, matches!(request.input, Input::Chat(_)));
         let mut settled = self.settle(request.input)?;
         let wanted = request.max_tokens.unwrap_or(usize::MAX);
-        let maximum = self.context.saturating_sub(wanted.min(1));
+        let maximum = self.context;
         if settled.prompt.tokens.len() > maximum && is_chat && self.settings.drop_oldest {
             let shorter = self.drop_oldest(&settled, self.context - wanted.min(self.context / 4))?;
             settled.prompt = if shorter.tokens.len() <= maximum { shorter } else { settled.prompt };

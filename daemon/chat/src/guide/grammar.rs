@@ -1,5 +1,7 @@
 //! Writes the grammar of a reply, in llguidance's Lark syntax, from the dialect's markers and the request's schemas.
 
+use std::collections::BTreeSet;
+
 use hearth_plugin::{CallForm, Calls, Tags, Thinking};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
@@ -135,13 +137,12 @@ impl Grammar<'_> {
                     format!(r#"/\{{({SPACE})?"name": ?/ {name} /,({SPACE})?/ {} /: ?/"#, literal(&literal(arguments)));
                 format!(r"{} {object} /({SPACE})?\}}/", self.named("HEAD", "", head))
             }
-            CallForm::Named { name_open, name_close, quote } => {
+            CallForm::Named { quote: Some(_), .. } => {
+                return Err(unenforceable(tool, "this model does not write its arguments as JSON"));
+            }
+            CallForm::Named { name_open, name_close, quote: None } => {
                 let head = self.marker(&format!("{name_open}{}{name_close}", tool.name));
-                match quote {
-                    None => format!("{head} {}", self.rule(json_rule(schema, tool.strict))),
-                    Some(_) if tool.strict => return Err(unenforceable(tool, "this model does not write it as JSON")),
-                    Some(quote) => format!(r#"{head} "{{" (/{ANY}/ {})* /{ANY}\}}/"#, self.marker(quote)),
-                }
+                format!("{head} {}", self.rule(json_rule(schema, tool.strict)))
             }
             CallForm::Tagged(tags) => {
                 let head = self.marker(&format!("{}{}{}", tags.call_open, tool.name, tags.name_close));
@@ -157,20 +158,22 @@ impl Grammar<'_> {
         if let Some(keyword) = whole.iter().find(|keyword| tool.strict && schema.get(keyword).is_some()) {
             return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #")));
         }
-        let required = |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()));
-        let mut keys: Vec<&String> = schema["properties"].as_object().into_iter().flat_map(|map| map.keys()).collect();
-        keys.sort_by_key(|key| !required(key));
+        let required = schema["required"].as_array().into_iter().flatten();
+        let required: BTreeSet<&str> = required.filter_map(Value::as_str).collect();
+        let mut keys = Vec::from_iter(required.iter().copied());
+        let properties = schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys());
+        keys.extend(properties.map(String::as_str).filter(|key| !required.contains(key)));
         let mut arguments =
             keys.iter().map(|key| self.argument(tool, schema, key, tags)).collect::<Result<Vec<_>>>()?;
         // Those for which there are no bits follow in the schema's order.
-        let ordered = arguments.split_off(keys.len().min(BITS)).into_iter().zip(keys.iter().skip(BITS));
-        let ordered: String =
-            ordered.map(|(rule, key)| format!(" {rule}{}", if required(key) { "" } else { "?" })).collect();
+        let ordered = (BITS..).zip(arguments.split_off(keys.len().min(BITS)));
+        let ordered = ordered.map(|(index, rule)| format!(" {rule}{}", if index < required.len() { "" } else { "?" }));
+        let ordered: String = ordered.collect();
         if arguments.is_empty() {
             return Ok(String::new());
         }
         let name = format!("rule{}", self.rules.len());
-        let mut body = match keys.iter().take(BITS).filter(|key| required(key)).count() {
+        let mut body = match required.len().min(BITS) {
             0 => "\"\"".into(),
             count => format!("\"\" %if is_ones([0:{count}])"),
         };
@@ -181,7 +184,7 @@ impl Grammar<'_> {
     }
 
     fn argument(&mut self, tool: &Tool, root: &Value, key: &str, tags: &Tags) -> Result<String> {
-        let (types, mut schema) = (Types::of(root, key), root["properties"][key].clone());
+        let (types, mut schema) = (Types::of(root, key), root["properties"].get(key).cloned().unwrap_or(json!({})));
         let head = |close: &str| format!("{}{key}{close}", tags.key_open);
         let mut forms = Vec::new();
         if types.has("string") {
@@ -218,19 +221,10 @@ impl Grammar<'_> {
             if let Some(keyword) = others.iter().find(|keyword| schema.get(keyword).is_some()) {
                 return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #/properties/{key}")));
             }
-            limits.extend(schema["pattern"].as_str().map(|pattern| {
-                // A schema's pattern may match anywhere, and a lexeme's must match all.
-                let pattern = regex_to_lark(pattern, "dw");
-                let pattern =
-                    pattern.strip_prefix('^').map_or_else(|| format!("{ANY}(?:{pattern}"), |p| format!("(?:{p}"));
-                pattern.strip_suffix('$').map_or_else(|| format!("/{pattern}){ANY}/"), |p| format!("/{p})/"))
-            }));
-            if let (least, most @ Some(_)) | (least @ Some(_), most) =
-                (schema["minLength"].as_u64(), schema["maxLength"].as_u64())
-            {
-                let most = most.map(|most| most.to_string()).unwrap_or_default();
-                limits.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
-            }
+            limits.extend(schema["pattern"].as_str().map(whole_match));
+            let [least, most] = ["minLength", "maxLength"].map(|keyword| schema[keyword].as_u64());
+            let most = most.map(|most| most.to_string()).unwrap_or_default();
+            limits.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
         }
         // The lexeme takes in the marker's leading text, or it would swallow that as part of the value.
         let (lead, special) = self.tokenizer.split(close.as_bytes()).next().unwrap_or_default();
@@ -239,6 +233,14 @@ impl Grammar<'_> {
         let text = self.named("TEXT", "", format!("({}) {}", limits.join(" & "), literal(&close[lead.clone()])));
         Ok(format!("{text} {}", self.marker(&close[lead.end..])))
     }
+}
+
+/// A schema's pattern may match anywhere in a string, and a lexeme's must match all of it.
+fn whole_match(pattern: &str) -> String {
+    let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
+    let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+    let (pattern, after) = anchored.map_or((pattern, ANY), |rest| (rest, ""));
+    format!("/{before}(?:{}){after}/", regex_to_lark(pattern, "dw"))
 }
 
 fn literal(text: &str) -> String {

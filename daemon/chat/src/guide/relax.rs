@@ -24,7 +24,7 @@ impl<'a> Relaxer<'a> {
         Self { lexicon, trials: 0, strict: false, stubs: Map::new() }
     }
 
-    /// Drops from `schema` what cannot be enforced. If it is `strict`, or its structure is at fault, names that instead.
+    /// Drops what cannot be enforced, or names it if the schema is `strict` or its very structure is at fault.
     pub fn relax(&mut self, schema: &mut Value, strict: bool) -> Result<(), String> {
         self.strict = strict;
         self.stubs.clear();

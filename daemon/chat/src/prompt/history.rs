@@ -120,7 +120,10 @@ impl<'a> History<'a> {
             let separator = if text.is_empty() { "" } else { &syntax.separator };
             return self.push(Role::Assistant, text + separator + &write_calls(syntax, &calls), fields);
         }
-        let entry = |(number, (name, arguments))| json!({"id": id(number), "type": "function", "function": {"name": name, "arguments": arguments}});
+        let entry = |(number, (name, arguments))| {
+            let function = json!({"name": name, "arguments": arguments});
+            json!({"id": id(number), "type": "function", "function": function})
+        };
         let entries: Vec<Value> = (first..).zip(calls).map(entry).collect();
         for group in entries.chunks(if habits.parallel { entries.len() } else { 1 }) {
             fields["tool_calls"] = group.into();

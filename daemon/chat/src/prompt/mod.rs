@@ -127,8 +127,8 @@ impl Prompter {
             variables.extend([("preserve_thinking".into(), true.into()), ("clear_thinking".into(), false.into())]);
         }
         variables.extend(options.variables.iter().map(|(name, value)| (name.clone(), self.shield.json(value))));
-        let switch = self.thinking.as_ref().and_then(|thinking| thinking.switch.clone());
-        variables.extend(switch.zip(options.thinking.map(Value::from)));
+        let switch = self.thinking.as_ref().and_then(|thinking| thinking.switch.as_deref());
+        variables.extend(options.thinking.map(|on| (switch.unwrap_or("enable_thinking").into(), on.into())));
         variables.insert("messages".into(), History::arrange(self, messages, &chat.tools, options.preserve_thinking));
         let offered = chat.tools.iter().filter(|tool| !tool.deferred && self.habits.tools);
         let tools: Vec<Value> = offered.map(|tool| self.shield.json(&definition(tool))).collect();

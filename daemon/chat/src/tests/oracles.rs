@@ -10,14 +10,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use hearth_models::Gguf;
+use hearth_plugin::{Encoding, Words};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::Call;
 use crate::tokenizer::Tokenizer;
 
-const VOCABULARIES: [&str; 7] = ["qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder", "gpt-2"];
-const TEMPLATES: [&str; 13] = [
+const VOCABULARIES: [&str; 8] =
+    ["qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder", "gpt-2", "gemma-4"];
+const TEMPLATES: [&str; 15] = [
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
     "Qwen-QwQ-32B",
@@ -31,6 +33,8 @@ const TEMPLATES: [&str; 13] = [
     "ibm-granite-granite-4.1",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
     "GLM-4.7-Flash",
+    "deepseek-ai-DeepSeek-V4",
+    "google-gemma-4-31B-it",
 ];
 
 fn setting(name: &str) -> PathBuf {
@@ -43,7 +47,14 @@ fn ggufs() -> impl Iterator<Item = PathBuf> {
 }
 
 fn dialect(header: &Header) -> Dialect {
-    if header.tokenizer("ggml.pre").starts_with("qwen") { qwen::dialect(header) } else { llama::dialect(header) }
+    match (header.tokenizer("ggml.model"), header.tokenizer("ggml.pre")) {
+        ("gemma4", _) => {
+            let lines = Words { patterns: vec![r"[^\n]+|\n+".into()], whole: false };
+            Dialect { encoding: Some(Encoding::Characters(lines)), ..Dialect::default() }
+        }
+        (_, "qwen2" | "qwen35") => qwen::dialect(header),
+        _ => llama::dialect(header),
+    }
 }
 
 /// Runs a program that reads `input` and prints JSON.
@@ -158,7 +169,8 @@ fn prompts_equal_those_of_transformers() {
     for (index, (name, template)) in names.iter().zip(&templates).enumerate() {
         let header = bytes_header(template);
         let mut dialect = Dialect { encoding: qwen::dialect(&header).encoding, ..llama::dialect(&header) };
-        dialect.calls = dialect.calls.map(|calls| if name.starts_with("GLM") { syntax("glm") } else { calls });
+        let family = ["glm", "deepseek", "gemma"].into_iter().find(|family| name.to_lowercase().contains(family));
+        dialect.calls = family.map(syntax).or(dialect.calls);
         let model = Model { context: usize::MAX, ..Model::new(&header, dialect) };
         let mut verdicts = Vec::new();
         for (conversation, theirs) in conversations().iter().zip(theirs[index].as_array().unwrap()) {

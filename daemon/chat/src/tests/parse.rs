@@ -92,7 +92,10 @@ pub const PARALLEL: [(&str, &str); 7] = [
     ),
     (
         "granite",
-        r#"<|tool_call|>[{"name": "run", "arguments": {"command": "a}\"<", "timeout": 5}}, {"name": "now", "arguments": {}}]"#,
+        concat!(
+            r#"<|tool_call|>[{"name": "run", "arguments": {"command": "a}\"<", "timeout": 5}}, "#,
+            r#"{"name": "now", "arguments": {}}]"#
+        ),
     ),
     (
         "glm",

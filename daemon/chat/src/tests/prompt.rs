@@ -81,7 +81,7 @@ fn an_overlong_prompt_is_refused_and_an_overlong_limit_clamped() {
     let model = Model { context: 100, ..Model::with_template("{{ messages[0].content }}") };
     let ask =
         |length, max_tokens| model.prepare(Request { max_tokens, ..request(chat(&[(User, &"x".repeat(length))])) });
-    assert_eq!(ask(150, None).err().unwrap().to_string(), "prompt is too long: 150 tokens > 99 maximum");
+    assert_eq!(ask(150, None).err().unwrap().to_string(), "prompt is too long: 150 tokens > 100 maximum");
     assert_eq!(ask(90, Some(32000)).unwrap().max_tokens, 10);
 }
 
@@ -166,7 +166,8 @@ fn a_template_without_tools_is_given_them_as_text() {
 fn a_runaway_template_is_stopped() {
     let grow = |start: &str, step: &str, times: usize, end: &str| {
         format!(
-            "{{% set ns = namespace(x={start}) %}}{{% for _ in range({times}) %}}{{% set ns.x = {step} %}}{{% endfor %}}{end}"
+            "{{% set ns = namespace(x={start}) %}}\
+             {{% for _ in range({times}) %}}{{% set ns.x = {step} %}}{{% endfor %}}{end}"
         )
     };
     for template in [

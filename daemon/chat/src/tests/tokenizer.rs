@@ -12,7 +12,8 @@ fn pieces(tokenizer: &Tokenizer, text: &str) -> String {
 
 /// Seeded text of letters, marks, digits, signs, emoji and odd white space.
 pub fn odd_text(random: &mut fastrand::Rng, parts: usize) -> String {
-    let alphabet = "a|he|ll|Zoo|'s|'LL|é|e\u{301}|ß|字|漢字|かな|한|नमस्ते|ก็|😀|👩‍👩‍👧|🇩🇪|7|2024|٣|½|.|...|();|->|_|\\|\"| | |  |    |\t|\n|\n\n|\r\n|\u{a0}|\u{3000}|\u{2028}|\u{200b}|\u{feff}|\u{b}";
+    let alphabet = "a|he|ll|Zoo|'s|'LL|é|e\u{301}|ß|字|漢字|かな|한|नमस्ते|ก็|😀|👩‍👩‍👧|🇩🇪|\
+        7|2024|٣|½|.|...|();|->|_|\\|\"| | |  |    |\t|\n|\n\n|\r\n|\u{a0}|\u{3000}|\u{2028}|\u{200b}|\u{feff}|\u{b}";
     let alphabet: Vec<&str> = alphabet.split('|').collect();
     (0..parts).map(|_| alphabet[random.usize(..alphabet.len())]).collect()
 }
