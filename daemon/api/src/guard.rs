@@ -15,7 +15,7 @@ use crate::error::in_ollama_form;
 use crate::{ApiError, Settings};
 
 /// Routes that hold no data, and that probes and browsers must reach without a key.
-const KEYLESS: [&str; 2] = ["/", "/health"];
+const KEYLESS: [&str; 4] = ["/", "/page.css", "/page.js", "/health"];
 
 /// Marks requests that came over the local socket: `router.layer(Extension(LocalSocket))`.
 ///

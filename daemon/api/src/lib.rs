@@ -10,6 +10,7 @@ mod content;
 mod error;
 mod guard;
 mod info;
+mod manage;
 mod ollama;
 mod openai;
 mod options;
@@ -26,6 +27,7 @@ use tokio::sync::watch;
 
 pub use error::ApiError;
 pub use guard::{Admin, LocalSocket};
+pub use manage::{Daemon, management};
 pub use settings::Settings;
 
 /// Every protocol's routes and those of `management`, all behind the same guards.
