@@ -2,6 +2,7 @@
 
 mod compiler;
 mod cpu;
+mod hardware;
 mod logits;
 mod machine;
 pub mod plan;
@@ -10,6 +11,7 @@ mod serve;
 pub mod state;
 mod status;
 
+pub use hardware::{Check, Hardware};
 pub use logits::{Logits, RUN, Row};
 pub use machine::{GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};

@@ -50,7 +50,7 @@ impl Settings {
         self.models.get(model).unwrap_or(&self.model)
     }
 
-    pub(super) fn machine(&self) -> MachineOptions {
+    pub(crate) fn machine(&self) -> MachineOptions {
         let Settings { threads, vram_mib, .. } = *self;
         MachineOptions { threads, vram_mib, cache_dir: self.cache_dir.clone(), gpu: self.gpu.clone() }
     }

@@ -1,0 +1,46 @@
+//! Notices changes to files and folders, also to those that do not exist yet or are replaced by renaming.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use notify::event::{AccessKind, AccessMode};
+use notify::{Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+
+/// Calls `changed` when anything at or directly in `paths` has changed, for as long as the result is kept. Start anew after
+/// a change, as it may have created or replaced a folder on the way to one of them.
+pub fn watch(paths: &[PathBuf], changed: impl Fn() + Send + 'static) -> notify::Result<RecommendedWatcher> {
+    // A link can be pointed elsewhere, and what it points at can change.
+    let targets = paths.iter().flat_map(|path| path.canonicalize());
+    let paths: Vec<_> = paths.iter().map(|path| with_real_parent(path)).chain(targets).collect();
+    let above = paths.iter().filter_map(|path| path.ancestors().skip(1).find(|above| above.is_dir()));
+    let folders =
+        BTreeSet::from_iter(above.map(Path::to_owned).chain(paths.iter().filter(|path| path.is_dir()).cloned()));
+    let concerns = move |event: &Event| {
+        let related =
+            |touched: &PathBuf| paths.iter().any(|path| touched.starts_with(path) || path.starts_with(touched));
+        let only_read = event.kind.is_access() && event.kind != EventKind::Access(AccessKind::Close(AccessMode::Write));
+        event.need_rescan() || (event.paths.iter().any(related) && !only_read)
+    };
+    // The closing of a file, and not each write to it.
+    let kinds = EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME | EventKindMask::MODIFY_META;
+    let mut watcher = RecommendedWatcher::new(
+        move |event: notify::Result<Event>| {
+            if event.is_ok_and(|event| concerns(&event)) {
+                changed();
+            }
+        },
+        notify::Config::default().with_event_kinds(kinds | EventKindMask::ACCESS_CLOSE),
+    )?;
+    for folder in folders {
+        if let Err(error) = watcher.watch(&folder, RecursiveMode::NonRecursive) {
+            log::warn!("cannot watch {}, so changes there need SIGHUP: {error}", folder.display());
+        }
+    }
+    Ok(watcher)
+}
+
+/// The path as events will spell it.
+fn with_real_parent(path: &Path) -> PathBuf {
+    let real = |above: &Path| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?));
+    path.ancestors().skip(1).find_map(real).unwrap_or(path.into())
+}
