@@ -7,14 +7,12 @@ def test_health(serve):
 
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import BINARY, Daemon
-
-Serve = Callable[..., Daemon]
+from harness import BINARY, Daemon, Serve
 
 
 def daemons() -> Iterator[Serve]:

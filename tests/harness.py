@@ -164,3 +164,6 @@ class Daemon:
         """Runs `hearth ARGS` as this home's user."""
         command = [str(BINARY), *map(str, args)]
         return subprocess.run(command, env=self.env, input=stdin, capture_output=True, text=True, timeout=timeout)
+
+
+Serve = Callable[..., Daemon]

@@ -1,0 +1,1 @@
+"""The daemon as a service, its command line and its page."""
