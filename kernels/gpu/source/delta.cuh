@@ -23,60 +23,80 @@ template <DeltaShape S> DEVICE float* state_of(const Part& part, u64 offset, int
     return (float*)(part.block + offset) + value * S.size;
 }
 
+// What a block needs of one token.
+template <int SIZE> struct alignas(16) DeltaInputs {
+    float q[SIZE], k[SIZE], v[32], decay, beta;
+};
+
+// Brings `len` tokens from `row` on to shared memory, all under way at once.
+template <DeltaShape S> DEVICE void fetch_inputs(DeltaInputs<S.size>* to, const DeltaRows& rows, u64 row, int len) {
+    const int head = blockIdx.x / (S.size / 32), keys = head % S.key_heads * S.size, at = 4 * threadIdx.x;
+    const bool is_q = at < S.size, is_k = at < 2 * S.size;
+    const float* from = is_q ? rows.q + keys : is_k ? rows.k + keys - S.size : rows.v + 32 * blockIdx.x - 2 * S.size;
+    const int stride = is_q ? S.q_stride : is_k ? S.k_stride : S.v_stride;
+    if (at < 2 * S.size + 32) {
+        NO_UNROLL for (int i = 0; i < len; i++) copy_async((float*)(to + i) + at, from + (row + i) * stride + at);
+    }
+    copy_commit();
+    if (const u32 i = threadIdx.x - 3 * WARP; i < len) {
+        const float log_decay = rows.log_decay[(row + i) * S.decay_stride + head];
+        to[i].beta = rows.beta[(row + i) * S.beta_stride + head];
+        to[i].decay = fast_exp(log_decay);
+    }
+    copy_wait();
+    __syncthreads();
+}
+
+// Advances this lane's keys of two values by one token, and gives the two outputs.
+template <DeltaShape S> DEVICE Floats<2> advance(Floats<4> (&state)[2][S.size / 32], const DeltaInputs<S.size>& in) {
+    // All sums are over the old state and the raw q and k, so that their shuffles can go side by side.
+    enum { QQ, KK, QK, SQ, SK = SQ + 2, SUMS = SK + 2 };
+    float sums[SUMS] = {};
+    Floats<4> keys[S.size / 32];
+    UNROLL for (int i = 0; i < S.size / 32; i++) {
+        const Floats<4> queries = load_floats<4>(in.q + 32 * i + threadIdx.x % 8 * 4);
+        keys[i] = load_floats<4>(in.k + 32 * i + threadIdx.x % 8 * 4);
+        UNROLL for (int e = 0; e < 4; e++) {
+            const float q = queries[e], k = keys[i][e];
+            sums[QQ] += q * q, sums[KK] += k * k, sums[QK] += q * k;
+            UNROLL for (int j = 0; j < 2; j++) sums[SQ + j] += state[j][i][e] * q, sums[SK + j] += state[j][i][e] * k;
+        }
+    }
+    UNROLL for (int i = 0; i < 3 * SUMS; i++) sums[i % SUMS] += shuffle_xor(sums[i % SUMS], 1 << i / SUMS);
+
+    const float q_unit = fast_rsqrt((sums[QQ] + S.epsilon) * S.size), k_unit = fast_rsqrt(sums[KK] + S.epsilon);
+    Floats<2> out;
+    UNROLL for (int j = 0; j < 2; j++) {
+        const float change = in.beta * k_unit * (in.v[threadIdx.x / 8 * 2 + j] - in.decay * k_unit * sums[SK + j]);
+        out[j] = q_unit * (in.decay * sums[SQ + j] + sums[QK] * change);
+        UNROLL for (int i = 0; i < S.size / 8; i++) {
+            state[j][i / 4][i % 4] = in.decay * state[j][i / 4][i % 4] + change * keys[i / 4][i % 4];
+        }
+    }
+    return out;
+}
+
 template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset, DeltaRows rows) {
-    constexpr int OWN = S.size / 32;
-    static_assert(S.size % 32 == 0);
+    constexpr int OWN = S.size / 32, AT_ONCE = 8;
+    static_assert(S.size % 32 == 0 && S.size <= 128);
+    __shared__ DeltaInputs<S.size> inputs[AT_ONCE];
     dependent_release();
     const Part part = parts[blockIdx.y];
     if (part.len == 0) return dependent_wait();
-    const int value = blockIdx.x * 32 + threadIdx.x / 8 * 2, head = blockIdx.x / OWN, key = threadIdx.x % 8 * 4;
-    float* home = state_of<S>(part, offset, value) + key;
+    const int value = blockIdx.x * 32 + threadIdx.x / 8 * 2;
+    float* home = state_of<S>(part, offset, value) + threadIdx.x % 8 * 4;
     Floats<4> state[2][OWN];
     UNROLL for (int i = 0; i < 2 * OWN; i++) state[i / OWN][i % OWN] = load_floats<4>(home + 32 * i);
     dependent_wait();
 
-    struct Inputs {
-        Floats<4> q[OWN], k[OWN];
-        Floats<2> v;
-        float log_decay, beta;
-    };
-    auto load = [&](int row) {
-        Inputs in;
-        const int at = head % S.key_heads * S.size + key;
-        UNROLL for (int i = 0; i < OWN; i++) {
-            in.q[i] = load_floats<4>(rows.q + (u64)row * S.q_stride + at + 32 * i);
-            in.k[i] = load_floats<4>(rows.k + (u64)row * S.k_stride + at + 32 * i);
+    NO_UNROLL for (int token = 0; token < part.len; token++) {
+        const u64 row = part.first_row + token;
+        if (token % AT_ONCE == 0) {
+            if (token > 0) __syncthreads();
+            fetch_inputs<S>(inputs, rows, row, min(AT_ONCE, part.len - token));
         }
-        in.v = load_floats<2>(rows.v + (u64)row * S.v_stride + value);
-        in.log_decay = rows.log_decay[(u64)row * S.decay_stride + head];
-        in.beta = rows.beta[(u64)row * S.beta_stride + head];
-        return in;
-    };
-
-    Inputs next = load(part.first_row);
-    NO_UNROLL for (int row = part.first_row, end = row + part.len; row < end; row++) {
-        const Inputs in = next;
-        if (row + 1 < end) next = load(row + 1);
-        // All sums are over the old state and the raw q and k, so that one round of shuffles serves them.
-        float qq = 0, kk = 0, qk = 0, sq[2] = {}, sk[2] = {};
-        UNROLL for (int i = 0; i < 4 * OWN; i++) {
-            const float q = in.q[i / 4][i % 4], k = in.k[i / 4][i % 4];
-            qq += q * q, kk += k * k, qk += q * k;
-            UNROLL for (int j = 0; j < 2; j++) sq[j] += state[j][i / 4][i % 4] * q, sk[j] += state[j][i / 4][i % 4] * k;
-        }
-        const float q_unit = fast_rsqrt((warp_sum<8>(qq) + S.epsilon) * S.size);
-        const float k_unit = fast_rsqrt(warp_sum<8>(kk) + S.epsilon);
-        const float decay = fast_exp(in.log_decay);
-        qk = warp_sum<8>(qk);
-        Floats<2> out;
-        UNROLL for (int j = 0; j < 2; j++) {
-            const float change = in.beta * k_unit * (in.v[j] - decay * k_unit * warp_sum<8>(sk[j]));
-            out[j] = q_unit * (decay * warp_sum<8>(sq[j]) + qk * change);
-            UNROLL for (int i = 0; i < 4 * OWN; i++) {
-                state[j][i / 4][i % 4] = decay * state[j][i / 4][i % 4] + change * in.k[i / 4][i % 4];
-            }
-        }
-        if (key == 0) store_floats(rows.out + (u64)row * S.heads * S.size + value, out);
+        const Floats<2> out = advance<S>(state, inputs[token % AT_ONCE]);
+        if (threadIdx.x % 8 == 0) store_floats(rows.out + row * S.heads * S.size + value, out);
     }
     UNROLL for (int i = 0; i < 2 * OWN; i++) store_floats(home + 32 * i, state[i / OWN][i % OWN]);
 }

@@ -135,8 +135,8 @@ template <int SIZE, int VALUES> struct ChunkStage {
 // Advances `state`, 16 values of a head by all keys, and gives the chunk's outputs before their last factor. Lane
 // (g, t) has values 2g and 2g + 1 as the two halves of each result; `column` is the first one's place in the stage.
 template <int SIZE, int VALUES>
-DEVICE void advance(float (&state)[SIZE / 8][4], float (&out)[4][4], const ChunkStage<SIZE, VALUES>& stage,
-                    int column) {
+DEVICE void advance_chunk(float (&state)[SIZE / 8][4], float (&out)[4][4], const ChunkStage<SIZE, VALUES>& stage,
+                          int column) {
     const int lane = lane_index();
     auto token = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
     float rest[4][4] = {}, u[4][4] = {};
@@ -171,7 +171,7 @@ DEVICE void advance(float (&state)[SIZE / 8][4], float (&out)[4][4], const Chunk
 template <DeltaShape S, int VALUES, int STAGES>
 DEVICE void delta_scan(const Part* parts, u64 offset, DeltaRows rows, const Chunk<S>* chunks) {
     using Stage = ChunkStage<S.size, VALUES>;
-    constexpr int COMPUTERS = VALUES / 16 * WARP, COPIERS = 4 * WARP;
+    constexpr int COMPUTERS = VALUES / 16 * WARP, COPIERS = 4 * WARP, WIDTH = S.heads * S.size;
     static_assert(S.size % VALUES == 0 && STAGES >= 2);
     const Part part = parts[blockIdx.y];
     if (part.len == 0) return;
@@ -202,6 +202,7 @@ DEVICE void delta_scan(const Part* parts, u64 offset, DeltaRows rows, const Chun
 
     const int column = threadIdx.x / 4 * 2, t = threadIdx.x % 4;
     float* home = state_of<S>(part, offset, first_value + column) + 2 * t;
+    float* to = rows.out + (u64)(part.first_row + 2 * t) * WIDTH + first_value + column;
     float state[S.size / 8][4];
     if (computes) {
         UNROLL for (int i = 0; i < S.size / 4; i++) {
@@ -219,14 +220,14 @@ DEVICE void delta_scan(const Part* parts, u64 offset, DeltaRows rows, const Chun
             continue;
         }
         float out[4][4] = {};
-        advance(state, out, stages[index % STAGES], column);
-        const int first = index * CHUNK + 2 * t;
-        float* to = rows.out + (u64)(part.first_row + first) * (S.heads * S.size) + first_value + column;
+        advance_chunk(state, out, stages[index % STAGES], column);
+        const int left = part.len - index * CHUNK - 2 * t;
         const float unit = 1.f / sqrtf(S.size);
         UNROLL for (int i = 0; i < 8; i++) {
             const Floats<2> x = {{unit * out[i / 2][i % 2], unit * out[i / 2][2 + i % 2]}};
-            if (first + i / 2 * 8 + i % 2 < part.len) store_floats(to + (i / 2 * 8 + i % 2) * (S.heads * S.size), x);
+            if (i / 2 * 8 + i % 2 < left) store_floats(to + (i / 2 * 8 + i % 2) * WIDTH, x);
         }
+        to += CHUNK * WIDTH;
     }
     if (!computes) return;
     UNROLL for (int i = 0; i < S.size / 4; i++) {

@@ -77,6 +77,8 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
     static constexpr int ALIGN = (ROW_BYTES | SPAN | 16) & -(ROW_BYTES | SPAN | 16);
     static constexpr int CHUNKS = ceil_div(SPAN + 16 - ALIGN, 16), PITCH = (CHUNKS | 1) * 16;
     static constexpr int BUFFERS = ceil_div(T.stages - 1, PERIOD) + 1, BYTES = BUFFERS * HEIGHT * PITCH;
+    // Blocks run a step ahead of the tokens, so that decoding them hides behind the previous step's last products.
+    static constexpr int LEAD = !W::IS_FLOAT && T.stages > 1 && T.trial & 8;
     static constexpr bool RAGGED = COLS % (PERIOD * T.depth()) != 0;
 
     u8* ring;
@@ -105,7 +107,7 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
         // A thread always has the same chunk of a row, so that its addresses differ by constants.
         constexpr int AT_ONCE = T.threads() / CHUNKS;
         const u32 span = step / PERIOD, quad = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-        if (step % PERIOD != 0 || quad >= AT_ONCE) return;
+        if (step * T.depth() >= COLS || step % PERIOD != 0 || quad >= AT_ONCE) return;
         u32 place = chunk;
         if constexpr (W::IS_FLOAT) place = shuffled(chunk / (W::BYTES / 2)) * (W::BYTES / 2) + chunk % (W::BYTES / 2);
         const u8* from = matrix + (quad * OWN * ROW_BYTES + chunk * 16 + span * SPAN);
@@ -201,26 +203,32 @@ template <Tile T, int COLS, class... Ws> DEVICE bool multiply(const Activations<
     constexpr int STEPS = ceil_div(COLS, T.depth()), AHEAD = T.stages - 1;
     // A step's copies come in three pieces. Weights go first, as they have the longest way.
     auto fetch = [&](u32 step, int piece) {
-        if (step < STEPS) {
-            if (piece == 0) (weights.fetch(step), ...);
-            else x.fetch(step, piece - 1);
-        }
+        if (piece == 0) (weights.fetch(step + Ws::LEAD), ...);
+        else if (step < STEPS) x.fetch(step, piece - 1);
         if (piece == 2) copy_commit();
     };
     auto fetch_whole = [&](u32 step) { fetch(step, 0), fetch(step, 1), fetch(step, 2); };
 
+    ((Ws::LEAD ? weights.fetch(0) : void()), ...);
+    copy_commit();
     NO_UNROLL for (u32 step = 0; step != AHEAD; step++) fetch_whole(step);
+    if constexpr ((Ws::LEAD || ...)) {
+        copy_wait<AHEAD>();
+        __syncthreads();
+        ((Ws::LEAD ? weights.decode(0) : void()), ...);
+    }
     NO_UNROLL for (u32 step = 0; step < STEPS; step++) {
         if constexpr (AHEAD == 0) __syncthreads(), fetch_whole(step);
         copy_wait<(AHEAD > 0 ? AHEAD - 1 : 0)>();
         __syncthreads();
         if (AHEAD > 0 && T.trial % 4 == 1) fetch_whole(step + AHEAD);
-        (weights.decode(step), ...);
+        ((Ws::LEAD ? void() : weights.decode(step)), ...);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             // Spread over the step, the copies do not hold up the loads that feed the matrix units.
             if (AHEAD > 0 && T.trial % 4 == 0 && eighth < 3) fetch(step + AHEAD, eighth);
             if (AHEAD > 0 && T.trial % 4 == 2 && eighth == 1) fetch_whole(step + AHEAD);
             (weights.convert(step, eighth), ...);
+            ((Ws::LEAD && eighth == 3 ? weights.decode(step + 1) : void()), ...);
             UNROLL for (int n = 0; n < T.tokens / 8; n++) {
                 uint4 b = x.load(step, eighth, n);
                 (weights.accumulate(n, 0, b.x, b.y), ...);

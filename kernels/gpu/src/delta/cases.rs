@@ -8,7 +8,7 @@ use crate::{Columns, Info, Result, Stream};
 
 const STATE_OFFSET: usize = 32;
 /// The lengths of three sequences' parts in each step. Reading and writing take turns on the same state.
-const STEPS: [[usize; 3]; 4] = [[70, 1, 32], [1, 4, 0], [5, 33, 0], [2, 1, 1]];
+const STEPS: [[usize; 3]; 4] = [[70, 1, 32], [1, 11, 0], [5, 33, 0], [2, 1, 1]];
 
 pub(crate) fn cases(info: &Info) -> Vec<Case> {
     let case = |(key_heads, heads, size, values)| {

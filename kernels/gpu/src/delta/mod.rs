@@ -58,12 +58,13 @@ impl DeltaRule {
         }
         let stages = (info.capabilities.shared_per_block / stage_bytes(size, values)).clamp(2, 4);
         let [q, k, v, decay, beta] = columns.map(|columns| columns.stride);
-        let source = |header: &str, name: &str, threads: usize, more: &str, call: &str| {
+        // Told how few blocks must fit, the compiler overlaps its shuffles instead of saving registers.
+        let source = |header: &str, name: &str, (threads, blocks): (usize, usize), more: &str, call: &str| {
             let text = format!(
                 "#include \"{header}.cuh\"
 constexpr DeltaShape S = {{.size = {size}, .heads = {heads}, .key_heads = {key_heads}, .q_stride = {q}, .k_stride = {k},
     .v_stride = {v}, .decay_stride = {decay}, .beta_stride = {beta}, .epsilon = {epsilon:e}f}};
-KERNEL({threads}) {name}(const Part* parts, DeltaRows rows, {more}) {{ {call}; }}"
+KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{ {call}; }}"
             );
             Source::new(name, text)
         };
@@ -72,15 +73,15 @@ KERNEL({threads}) {name}(const Part* parts, DeltaRows rows, {more}) {{ {call}; }
             stage_bytes(size, values)
         );
         let kernels = Kernels::new([
-            source("delta", "delta_tokens", 128, "u64 offset", "delta_by_token<S>(parts, offset, rows)"),
+            source("delta", "delta_tokens", (128, 2), "u64 offset", "delta_by_token<S>(parts, offset, rows)"),
             source(
                 "delta_chunks",
                 "delta_chunks",
-                128,
+                (128, 4),
                 "int count, Chunk<S>* chunks",
                 "delta_prepare<S>(parts, count, rows, chunks)",
             ),
-            source("delta_chunks", "delta_states", 2 * values + 128, "u64 offset, const Chunk<S>* chunks", &scan),
+            source("delta_chunks", "delta_states", (2 * values + 128, 1), "u64 offset, const Chunk<S>* chunks", &scan),
         ]);
         Ok(DeltaRule { shape, columns, scan: (values, stages), kernels })
     }
