@@ -3,9 +3,11 @@
 mod compiler;
 mod cpu;
 mod hardware;
+mod gpu;
 mod logits;
 mod machine;
 pub mod plan;
+mod ram;
 mod runner;
 mod serve;
 pub mod state;

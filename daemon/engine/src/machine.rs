@@ -1,12 +1,14 @@
 //! What all models share: the CPU's workers and the card.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use hearth_cpu::Pool;
+use hearth_gpu::{Device, Options};
 use serde::{Deserialize, Serialize};
 
-use crate::runner::Result;
+use crate::gpu::Card;
+use crate::runner::{Error, Result};
 
 /// How to use this PC.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,15 +43,40 @@ pub struct GpuOptions {
     pub resident_percent: Option<u8>,
 }
 
-/// The CPU's workers and the card.
+/// The CPU's workers and the card. Dropping it, after its runners, gives back all GPU memory and pinned RAM.
 pub struct Machine {
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) options: MachineOptions,
+    card: Mutex<Option<Arc<Card>>>,
+    pool: OnceLock<Arc<Pool>>,
 }
 
 impl Machine {
-    /// Starts the workers. The card is looked for whenever a model loads, and let go with the last model.
+    /// Starts nothing yet. Until a card is found, each load looks for one: a service may start before the driver.
     pub fn new(options: &MachineOptions) -> Result<Machine> {
-        let threads = options.threads.unwrap_or_else(hearth_cpu::default_threads);
-        Ok(Machine { pool: Arc::new(Pool::new(threads)) })
+        Ok(Machine { options: options.clone(), card: Mutex::new(None), pool: OnceLock::new() })
+    }
+
+    /// A machine with this device as its card.
+    pub fn with_device(options: &MachineOptions, device: &Device) -> Result<Machine> {
+        Ok(Machine { card: Mutex::new(Some(Arc::new(Card::new(device, options)?))), ..Machine::new(options)? })
+    }
+
+    pub(crate) fn card(&self) -> Result<Option<Arc<Card>>> {
+        let mut card = self.card.lock().expect("opening a card does not panic");
+        if card.is_none() && self.options.vram_mib != Some(0) {
+            let options = Options { cache_dir: self.options.cache_dir.clone(), nvrtc: self.options.gpu.nvrtc.clone() };
+            let device = Device::open(&options).map_err(|error| Error::Unfit(error.to_string()))?;
+            *card = device.map(|device| Card::new(&device, &self.options).map(Arc::new)).transpose()?;
+        }
+        Ok(card.clone())
+    }
+
+    pub(crate) fn pool(&self, beside_card: bool) -> &Arc<Pool> {
+        // Beside a card the workers spin through every step. Where cores have no second thread, one is left for the
+        // replies and their readers: a worker that loses its core holds the card up for a whole time slice.
+        let all = std::thread::available_parallelism().map_or(1, usize::from);
+        let most = if beside_card && all > 2 { all - 1 } else { all };
+        let threads = || self.options.threads.unwrap_or_else(|| hearth_cpu::default_threads().min(most));
+        self.pool.get_or_init(|| Arc::new(Pool::new(threads())))
     }
 }

@@ -6,10 +6,11 @@ use hearth_quant::Matrix;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cpu::Segment;
+use crate::gpu;
 use crate::logits::{Logits, RUN, maximum};
 use crate::machine::Machine;
 use crate::plan::{Checked, Invalid};
-use crate::state::{Kind, Part, Region};
+use crate::state::{Kind, PAGE, Part, Region};
 use crate::status::Placement;
 
 /// The most tokens that take the path for writing. A larger step is a reading pass.
@@ -42,7 +43,7 @@ pub enum Error {
 }
 
 /// The result of loading or running.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// How to run one model.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,90 +52,146 @@ pub struct RunnerOptions {
     pub context: Option<usize>,
 }
 
-/// A loaded model.
+/// A loaded model. The CPU runs its first layers, which may be none or all, and the card the others.
 pub struct Runner {
     table: Matrix,
     context: usize,
-    body: Segment,
-    head: Segment,
-    dense_bytes: usize,
+    first_layers: Option<Segment>,
+    rest: Rest,
+    cpu_dense_bytes: usize,
     embedded: Vec<f32>,
-    maxima: Vec<f32>,
+}
+
+enum Rest {
+    /// The head alone, and the maxima of its logits.
+    Cpu(Box<Segment>, Vec<f32>),
+    Card(Box<gpu::Model>),
 }
 
 impl Runner {
-    /// Validates the graph, plans it and places it.
+    /// Validates the graph, plans it and places it. A card that cannot take the model is passed over with a warning.
     pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
         let checked = Checked::new(file, graph)?;
-        let last = checked.cuts().pop().expect("a checked graph has a head");
-        let (body, head) = (checked.plan(0, Some(last))?, checked.plan(last, None)?);
-        Ok(Runner {
-            context: options.context.map_or(graph.context, |limit| limit.min(graph.context)),
-            dense_bytes: body.dense_bytes() + head.dense_bytes(),
-            body: Segment::new(body, machine.pool.clone()),
-            head: Segment::new(head, machine.pool.clone()),
-            table: checked.table,
-            embedded: vec![],
-            maxima: vec![],
-        })
+        let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
+        let on_card = machine.card().and_then(|card| {
+            let Some(card) = card else { return Ok(None) };
+            let placed = gpu::Placed::fitting(&card, &checked, context, options.context)?;
+            let cut = placed.cut;
+            Ok(Some((cut, gpu::Model::load(&card, machine.pool(true), file, placed, checked.table.rows, &mut context)?)))
+        });
+        let on_card = on_card.or_else(|error| match error {
+            Error::Unfit(cause) => {
+                log::warn!("the GPU is not used: {cause}");
+                Ok(None)
+            }
+            error => Err(error),
+        })?;
+
+        let mut cpu_dense_bytes = 0;
+        let mut on_cpu = |from, to| -> Result<Segment> {
+            let plan = checked.plan(from, to)?;
+            cpu_dense_bytes += plan.dense_bytes();
+            Ok(Segment::new(plan, machine.pool(false).clone()))
+        };
+        let (first_layers, rest) = match on_card {
+            Some((0, model)) => (None, Rest::Card(Box::new(model))),
+            Some((cut, model)) => (Some(on_cpu(0, Some(cut))?), Rest::Card(Box::new(model))),
+            None => {
+                let last = checked.cuts().pop().expect("a checked graph has a head");
+                (Some(on_cpu(0, Some(last))?), Rest::Cpu(Box::new(on_cpu(last, None)?), vec![]))
+            }
+        };
+        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![] })
     }
 
-    /// Runs one step.
+    fn card(&self) -> Option<&gpu::Model> {
+        if let Rest::Card(model) = &self.rest { Some(model) } else { None }
+    }
+
+    fn card_mut(&mut self) -> Option<&mut gpu::Model> {
+        if let Rest::Card(model) = &mut self.rest { Some(model) } else { None }
+    }
+
+    /// Runs one step. After an error the parts' state is of no further use.
     ///
     /// # Panics
     /// If a token is not in the vocabulary, or a part lacks pages.
     pub fn run(&mut self, parts: &mut [Part]) -> Result<Logits<'_>> {
-        let (width, vocabulary) = (self.table.cols, self.table.rows);
-        self.embedded.resize(parts.iter().map(|part| part.tokens.len() * width).sum(), 0.0);
-        for (&token, row) in parts.iter().flat_map(|part| part.tokens).zip(self.embedded.chunks_mut(width)) {
-            self.table.format.decode(self.table.row(token as usize), row);
+        assert!(parts.iter().all(|part| part.start + part.tokens.len() <= part.pages.len() * PAGE) || self.bytes(Kind::Page) == 0);
+        let (table, tokens) = (&self.table, Vec::from_iter(parts.iter().flat_map(|part| part.tokens).map(|&id| id as usize)));
+        let rows = self.first_layers.as_mut().map(|layers| {
+            self.embedded.resize(tokens.len() * table.cols, 0.0);
+            for (&token, row) in tokens.iter().zip(self.embedded.chunks_mut(table.cols)) {
+                table.format.decode(table.row(token), row);
+            }
+            layers.run(parts, &self.embedded)
+        });
+        let row = |index: usize| rows.map(|rows| &rows[index * (rows.len() / tokens.len())..][..rows.len() / tokens.len()]);
+        match &mut self.rest {
+            Rest::Card(model) => model.run(parts, &|index| row(index).map_or_else(|| table.row(tokens[index]), bytemuck::cast_slice)),
+            Rest::Cpu(head, maxima) => {
+                let wanted: Vec<f32> = Part::output_rows(parts).filter_map(row).flatten().copied().collect();
+                let values = if wanted.is_empty() { &[] } else { head.run(&mut [], &wanted) };
+                maxima.clear();
+                maxima.extend(values.chunks(table.rows).flat_map(|row| row.chunks(RUN)).map(maximum));
+                Ok(Logits { vocabulary: table.rows, values, maxima })
+            }
         }
-        let rows = self.body.run(parts, &self.embedded);
-        let wanted: Vec<f32> = Part::output_rows(parts).flat_map(|row| &rows[row * width..][..width]).copied().collect();
-        let values = if wanted.is_empty() { &[] } else { self.head.run(&mut [], &wanted) };
-        self.maxima.clear();
-        self.maxima.extend(values.chunks(vocabulary).flat_map(|row| row.chunks(RUN)).map(maximum));
-        Ok(Logits { vocabulary, values, maxima: &self.maxima })
     }
 
     /// New state. A block starts as that of an empty sequence.
     pub fn alloc(&mut self, kind: Kind) -> Result<Region> {
-        Ok(Region::new(self.bytes(kind))?)
+        let card = self.card_mut().map(|model| model.alloc(kind)).transpose()?;
+        Ok(Region::new(self.host_bytes(kind), card)?)
     }
 
     /// Copies state of one kind, without leaving the card.
     pub fn copy(&mut self, from: &Region, to: &mut Region) -> Result<()> {
         // SAFETY: `to` is borrowed exclusively, and no step can write to `from` while this runner is.
         unsafe { (*to.host()).copy_from_slice(&*from.host()) };
-        Ok(())
+        match (self.card(), &from.card, &to.card) {
+            (Some(model), Some(from), Some(to)) => model.copy(from, to),
+            _ => Ok(()),
+        }
+    }
+
+    fn host_bytes(&self, kind: Kind) -> usize {
+        self.first_layers.as_ref().map_or(0, |layers| match kind {
+            Kind::Page => layers.page_bytes(),
+            Kind::Block => layers.block_bytes(),
+        })
     }
 
     /// The size of saved state.
     pub fn bytes(&self, kind: Kind) -> usize {
-        match kind {
-            Kind::Page => self.body.page_bytes(),
-            Kind::Block => self.body.block_bytes(),
-        }
+        self.host_bytes(kind) + self.card().map_or(0, |model| model.bytes(kind))
     }
 
     /// Saved state fits only a runner of the same model and layout.
     pub fn layout(&self) -> u64 {
-        xxh3_64(bytemuck::cast_slice(&[STATE_VERSION, self.bytes(Kind::Page), self.bytes(Kind::Block)]))
+        let sizes = [Kind::Page, Kind::Block].map(|kind| [STATE_VERSION, self.host_bytes(kind), self.bytes(kind)]);
+        xxh3_64(bytemuck::cast_slice(&sizes))
     }
 
     /// The most tokens that a step can take now.
     pub fn max_tokens(&self) -> usize {
-        CPU_PASS
+        let on_cpu = if self.first_layers.is_some() { CPU_PASS } else { usize::MAX };
+        self.card().map_or(on_cpu, |model| model.max_tokens().min(on_cpu))
+    }
+
+    /// Uses a few idle milliseconds to fill the expert cache. Returns whether there is more to do.
+    pub fn tidy(&mut self) -> Result<bool> {
+        self.card_mut().map_or(Ok(false), gpu::Model::tidy)
     }
 
     /// Whether state on the card displaces experts, so that idle state should leave it.
     pub fn crowded(&self) -> bool {
-        false
+        self.card().is_some_and(gpu::Model::crowded)
     }
 
     /// Whether any of the model is on a card.
     pub fn on_card(&self) -> bool {
-        false
+        self.card().is_some()
     }
 
     /// The number of tokens that the model knows.
@@ -142,21 +199,25 @@ impl Runner {
         self.table.rows
     }
 
-    /// The longest sequence.
+    /// The longest sequence: the model's own limit, the user's, or what the card has room for.
     pub fn context(&self) -> usize {
         self.context
     }
 
     /// Where the model is, and how its expert cache does.
     pub fn status(&self) -> Placement {
-        Placement { cpu_dense_bytes: self.dense_bytes, card: None }
+        Placement { cpu_dense_bytes: self.cpu_dense_bytes, card: self.card().map(gpu::Model::status) }
     }
 
     /// How much each expert has been used, to be saved. Empty where there is no expert cache.
     pub fn uses(&self) -> Vec<f32> {
-        vec![]
+        self.card().map_or(vec![], gpu::Model::uses)
     }
 
     /// Restores [`Runner::uses`]. Counts of another length are ignored.
-    pub fn set_uses(&mut self, _uses: &[f32]) {}
+    pub fn set_uses(&mut self, uses: &[f32]) {
+        if let Some(model) = self.card_mut() {
+            model.set_uses(uses);
+        }
+    }
 }

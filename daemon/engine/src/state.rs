@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::gpu::Lease;
 use crate::runner::Result;
 
 /// Tokens in a page.
@@ -22,11 +23,12 @@ pub enum Kind {
 /// when dropped.
 pub struct Region {
     host: MmapRaw,
+    pub(crate) card: Option<Lease>,
 }
 
 impl Region {
-    pub(crate) fn new(host_bytes: usize) -> std::io::Result<Region> {
-        Ok(Region { host: MmapOptions::new().len(host_bytes).map_anon()?.into() })
+    pub(crate) fn new(host_bytes: usize, card: Option<Lease>) -> std::io::Result<Region> {
+        Ok(Region { host: MmapOptions::new().len(host_bytes).map_anon()?.into(), card })
     }
 
     /// The part in RAM: page-aligned, and zero at first.
@@ -34,19 +36,26 @@ impl Region {
         std::ptr::slice_from_raw_parts_mut(self.host.as_mut_ptr(), self.host.len())
     }
 
+    /// The address of the part on the card.
+    pub(crate) fn address(&self) -> u64 {
+        self.card.as_ref().expect("state is used with the runner that made it").address()
+    }
+
     /// Copies the state into `bytes`, which has the size that the runner gives for its kind.
     pub fn save(&self, bytes: &mut [u8]) -> Result<()> {
+        let (host, card) = bytes.split_at_mut(self.host.len());
         // SAFETY: both are valid for that length. A step may be appending rows to a page meanwhile: those come
         // out torn, but lie past the tokens that the caller is saving and are never read.
-        unsafe { bytes[..self.host.len()].as_mut_ptr().copy_from_nonoverlapping(self.host.as_ptr(), self.host.len()) };
-        Ok(())
+        unsafe { host.as_mut_ptr().copy_from_nonoverlapping(self.host.as_ptr(), host.len()) };
+        self.card.as_ref().map_or(Ok(()), |lease| lease.read(card))
     }
 
     /// Restores what [`Region::save`] gave.
     pub fn load(&mut self, bytes: &[u8]) -> Result<()> {
+        let (host, card) = bytes.split_at(self.host.len());
         // SAFETY: the region is borrowed exclusively.
-        unsafe { (*self.host()).copy_from_slice(bytes) };
-        Ok(())
+        unsafe { (*self.host()).copy_from_slice(host) };
+        self.card.as_ref().map_or(Ok(()), |lease| lease.write(card))
     }
 }
 

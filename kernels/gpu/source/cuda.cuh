@@ -188,6 +188,13 @@ template <int PENDING = 0> DEVICE void copy_wait() { asm volatile("cp.async.wait
 
 DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+// The same for a range, whose start and size are multiples of 16. Cards whose kernels do not overlap have no use for it.
+DEVICE void prefetch_l2(const void* p, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
+#endif
+}
+
 // Loads 16 bytes that no kernel changes and this block reads once, such as weights. The load stays where it is written,
 // so one that stands before `dependent_wait` is issued before it.
 DEVICE uint4 load_streaming(const uint4* p) {

@@ -83,16 +83,19 @@ impl Parts {
 }
 
 /// A launcher's kernels, which its first launch gets from the device.
-pub(crate) struct Kernels {
+pub struct Kernels {
+    /// Their sources, to be compiled ahead together with others.
     pub sources: Vec<Source>,
     loaded: OnceLock<Vec<Kernel>>,
 }
 
 impl Kernels {
+    /// Compiles nothing.
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Kernels {
         Kernels { sources: sources.into_iter().collect(), loaded: OnceLock::new() }
     }
 
+    /// Launches the kernel of the `index`th source.
     pub fn launch(&self, stream: &Stream, index: usize, launch: Launch, args: &[&dyn Arg]) -> Result<()> {
         let loaded = match self.loaded.get() {
             Some(loaded) => loaded,

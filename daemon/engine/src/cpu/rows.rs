@@ -76,7 +76,7 @@ impl<'a> Rows<'a> {
             }
             Term::Apply { x, function } => {
                 self.evaluate(x, token, result, out);
-                level.apply(out, super::steps::function(*function));
+                level.apply(out, *function);
             }
             Term::Scale { x, factor } => {
                 self.evaluate(x, token, result, out);

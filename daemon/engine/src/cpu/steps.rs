@@ -81,11 +81,7 @@ impl Work {
     }
 
     fn experts(&mut self, step: &Experts, rows: &Rows, out: &mut [f32]) {
-        let mixing = match step.mixing {
-            hearth_plugin::Mixing::Softmax => Mixing::Softmax,
-            hearth_plugin::Mixing::Normalized => Mixing::Normalized,
-            hearth_plugin::Mixing::Plain => Mixing::Plain,
-        };
+        let mixing = step.mixing;
         self.routes.resize(rows.tokens * step.used, Route::default());
         self.pool.rows(&mut self.routes, step.used, &|token, routes| {
             hearth_cpu::route(
@@ -97,7 +93,7 @@ impl Work {
             );
         });
         let x = rows.all(&self.pool, &step.x, &mut self.inputs[0]);
-        self.kernels.experts([&step.gate, &step.up, &step.down], function(step.activation), x, &self.routes, out);
+        self.kernels.experts([&step.gate, &step.up, &step.down], step.activation, x, &self.routes, out);
         rows.finish(&self.pool, &step.end, out);
     }
 }
@@ -122,17 +118,6 @@ fn within(region: *mut [u8], bytes: &Range<usize>) -> *mut [u8] {
 fn fixed<'a>(part: &'a mut Part, bytes: &Range<usize>) -> &'a mut [f32] {
     // SAFETY: the bytes lie in the block, which the part has to itself.
     bytemuck::cast_slice_mut(unsafe { &mut *within(part.block.host(), bytes) })
-}
-
-/// The kernels' name for a graph's function.
-pub(crate) fn function(function: hearth_plugin::Function) -> Function {
-    match function {
-        hearth_plugin::Function::Sigmoid => Function::Sigmoid,
-        hearth_plugin::Function::Silu => Function::Silu,
-        hearth_plugin::Function::Gelu => Function::Gelu,
-        hearth_plugin::Function::Softplus => Function::Softplus,
-        hearth_plugin::Function::Tanh => Function::Tanh,
-    }
 }
 
 impl Attention {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hearth_plugin::{Function, Pairing};
+use hearth_plugin::Pairing;
+use hearth_quant::Function;
 
 /// An index into [`Plan::widths`](super::Plan::widths).
 pub type Buffer = usize;
@@ -105,6 +106,12 @@ impl Expr {
     /// The number of terms in it.
     pub fn terms(&self) -> usize {
         1 + self.operands().into_iter().map(Expr::terms).sum::<usize>()
+    }
+
+    /// The runs that its norms divide a token's rows into.
+    pub fn norms(&self) -> usize {
+        let own = if let Term::RmsNorm { size, .. } = self.term { self.width / size } else { 0 };
+        own + self.operands().into_iter().map(Expr::norms).sum::<usize>()
     }
 
     /// Whether each value can be computed alone: it holds no norm and no rotation.

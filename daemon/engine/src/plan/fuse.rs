@@ -5,6 +5,7 @@
 //! 3. Products with one input share a step.
 
 use hearth_plugin::{Id, Op, Weight};
+use hearth_quant::{Function, Mixing};
 
 use super::check::{Checked, Invalid};
 use super::{Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Plan, Step, Term, Vector, View, weights};
@@ -96,8 +97,8 @@ impl Planner<'_> {
                 weights: self.view(*factors)?,
                 x: self.expr(*x)?,
                 used: with.used,
-                mixing: with.mixing,
-                activation: with.activation,
+                mixing: mixing(with.mixing),
+                activation: function(with.activation),
                 gate: weights::stack(file, &with.gate)?,
                 up: weights::stack(file, &with.up)?,
                 down: weights::stack(file, &with.down)?,
@@ -169,7 +170,7 @@ impl Planner<'_> {
                 Term::Load { buffer, start: first } if period == x.width => Term::Load { buffer, start: first + start },
                 _ => Term::Slice { x, start, len, period },
             },
-            Op::Apply { function, .. } => Term::Apply { x, function },
+            Op::Apply { function: named, .. } => Term::Apply { x, function: function(named) },
             Op::Scale { factor, .. } => Term::Scale { x, factor },
             Op::Add { .. } => Term::Binary { a: x, b: next(), op: Binary::Add },
             Op::Mul { .. } => Term::Binary { a: x, b: next(), op: Binary::Mul },
@@ -238,4 +239,22 @@ impl Planner<'_> {
 
 fn is_row_op(op: &Op) -> bool {
     op.state().is_none() && !matches!(op, Op::Linear { .. } | Op::Experts { .. })
+}
+
+fn function(function: hearth_plugin::Function) -> Function {
+    match function {
+        hearth_plugin::Function::Sigmoid => Function::Sigmoid,
+        hearth_plugin::Function::Silu => Function::Silu,
+        hearth_plugin::Function::Gelu => Function::Gelu,
+        hearth_plugin::Function::Softplus => Function::Softplus,
+        hearth_plugin::Function::Tanh => Function::Tanh,
+    }
+}
+
+fn mixing(mixing: hearth_plugin::Mixing) -> Mixing {
+    match mixing {
+        hearth_plugin::Mixing::Softmax => Mixing::Softmax,
+        hearth_plugin::Mixing::Normalized => Mixing::Normalized,
+        hearth_plugin::Mixing::Plain => Mixing::Plain,
+    }
 }

@@ -8,10 +8,11 @@ mod expr;
 mod fuse;
 mod weights;
 
+use std::ops::RangeInclusive;
+
 pub use check::{Checked, Invalid};
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
-use hearth_plugin::{Function, Mixing};
-use hearth_quant::{Matrix, Stack};
+use hearth_quant::{Function, Matrix, Mixing, Stack};
 
 /// A stretch of a model that takes one row per token and gives one.
 pub struct Plan {
@@ -157,33 +158,39 @@ impl Plan {
         self.steps.iter().map(bytes).sum()
     }
 
-    /// Places the buffers in one area, so that those in use together never overlap. Returns each one's offset and
-    /// the area's size, in values per token: for `n` tokens, a buffer's rows lie together from `n · offset` on.
-    pub fn layout(&self) -> (Vec<usize>, usize) {
-        let mut last_use = vec![0; self.widths.len()];
+    /// For each buffer, the steps during which it holds its rows.
+    pub fn lives(&self) -> Vec<RangeInclusive<usize>> {
+        let mut lives = vec![0..=0; self.widths.len()];
         for (index, step) in self.steps.iter().enumerate() {
-            for buffer in step.reads().into_iter().chain(step.writes()) {
-                last_use[buffer] = index;
-            }
+            step.writes().into_iter().for_each(|buffer| lives[buffer] = index..=index);
+            step.reads().into_iter().for_each(|buffer| lives[buffer] = *lives[buffer].start()..=index);
         }
-        last_use[self.output] = usize::MAX;
-
-        let size = |buffer: Buffer| self.widths[buffer].next_multiple_of(16);
-        let mut offsets = vec![0; self.widths.len()];
-        let (mut live, mut total) = (vec![self.input], size(self.input));
-        for (index, step) in self.steps.iter().enumerate() {
-            live.retain(|&buffer| last_use[buffer] >= index);
-            for buffer in step.writes() {
-                let (mut at, mut place) = (0, 0);
-                while place < live.len() && offsets[live[place]] < at + size(buffer) {
-                    at = offsets[live[place]] + size(live[place]);
-                    place += 1;
-                }
-                offsets[buffer] = at;
-                live.insert(place, buffer);
-                total = total.max(at + size(buffer));
-            }
-        }
-        (offsets, total)
+        lives[self.output] = *lives[self.output].start()..=usize::MAX;
+        lives
     }
+
+    /// Places the buffers in one area. Returns each one's offset and the area's size, in values per token: for `n`
+    /// tokens, a buffer's rows lie together from `n · offset` on.
+    pub fn layout(&self) -> (Vec<usize>, usize) {
+        pack(&self.lives(), &Vec::from_iter(self.widths.iter().map(|width| width.next_multiple_of(16))))
+    }
+}
+
+/// Offsets at which areas of these sizes never overlap while both live, and the size of all.
+pub fn pack(lives: &[RangeInclusive<usize>], sizes: &[usize]) -> (Vec<usize>, usize) {
+    let mut order: Vec<usize> = (0..sizes.len()).collect();
+    order.sort_by_key(|&area| lives[area].start());
+    let (mut offsets, mut live, mut total) = (vec![0; sizes.len()], Vec::<usize>::new(), 0);
+    for area in order {
+        live.retain(|&other| lives[other].end() >= lives[area].start());
+        let (mut at, mut place) = (0, 0);
+        while place < live.len() && offsets[live[place]] < at + sizes[area] {
+            at = offsets[live[place]] + sizes[live[place]];
+            place += 1;
+        }
+        offsets[area] = at;
+        live.insert(place, area);
+        total = total.max(at + sizes[area]);
+    }
+    (offsets, total)
 }

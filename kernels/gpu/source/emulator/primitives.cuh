@@ -215,6 +215,7 @@ template <int PENDING = 0> void copy_wait() { emulator::end_copies(PENDING); }
 #endif
 
 inline void prefetch_l2(const void*) {}
+inline void prefetch_l2(const void*, u32) {}
 inline uint4 load_streaming(const uint4* p) { return *p; }
 inline float4 load_volatile(const float4* p) { return emulator::spin(), *p; }
 template <class T> T load_volatile(const T* p) { return emulator::spin(), +*(const volatile T*)p; }

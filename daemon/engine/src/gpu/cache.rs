@@ -1,0 +1,224 @@
+//! Keeps the card's experts in step with the policy of [`Slots`]: copies them in, and tells the kernels where they are.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hearth_gpu::Event;
+use hearth_quant::{Function, Stack};
+
+use super::arena::{ALIGN, Arena, Lease};
+use super::dense::Dense;
+use super::link::Link;
+use super::slots::{Expert, Slots};
+use crate::plan::{Plan, Step};
+use crate::runner::{Error, Result};
+
+/// One layer's routed experts.
+#[derive(Clone)]
+pub struct Layer {
+    /// Gate, up and down.
+    pub stacks: [Stack; 3],
+    /// Their places in a slot.
+    pub offsets: [usize; 3],
+    pub slot_bytes: usize,
+    pub used: usize,
+    pub activation: Function,
+    /// The index of its first expert among those of all layers.
+    pub first: Expert,
+    /// The offset of its `Directory` in the dense allocation.
+    pub directory: usize,
+}
+
+impl Layer {
+    pub fn all_of(plan: &Plan, dense: &mut Dense) -> Vec<Layer> {
+        let mut layers: Vec<Layer> = vec![];
+        for step in &plan.steps {
+            let Step::Experts(step) = step else { continue };
+            let (stacks, mut end) = ([step.gate.clone(), step.up.clone(), step.down.clone()], 0);
+            let offsets = stacks.each_ref().map(|stack| {
+                let offset = usize::next_multiple_of(end, 128);
+                end = offset + stack.matrix_bytes();
+                offset
+            });
+            let mut layer = Layer {
+                stacks,
+                offsets,
+                slot_bytes: (end + 16).next_multiple_of(ALIGN),
+                used: step.used,
+                activation: step.activation,
+                first: layers.last().map_or(0, |last| last.first + last.count()),
+                directory: 0,
+            };
+            layer.directory = dense.reserve(layer.directory_bytes());
+            layers.push(layer);
+        }
+        layers
+    }
+
+    pub fn count(&self) -> usize {
+        self.stacks[0].count
+    }
+
+    pub fn width(&self) -> usize {
+        self.stacks[0].cols
+    }
+
+    pub fn directory_bytes(&self) -> usize {
+        8 * (self.count() + 3)
+    }
+
+    /// Queues the copy of one of its experts to a slot.
+    pub fn send(&self, link: &mut Link, expert: usize, slot: u64) -> Result<()> {
+        (0..3).try_for_each(|i| link.send(slot + self.offsets[i] as u64, self.stacks[i].matrix(expert)))
+    }
+}
+
+pub struct Cache {
+    // Dropped first, as it waits for the copies into the arena.
+    pub link: Link,
+    pub layers: Vec<Layer>,
+    pub slots: Slots,
+    pub arena: Arc<Arena>,
+    dense: u64,
+    /// Whether residency stays as it was at the start.
+    fixed: bool,
+    /// Experts to copy in when there is time, the most urgent last.
+    wanted: Vec<Expert>,
+    /// Copies under way, and events for more of them.
+    under_way: VecDeque<(Event, Expert)>,
+    events: Vec<Event>,
+    /// Layers before this one are pinned, and the card knows.
+    pinned: usize,
+    pub admissions: u64,
+}
+
+impl Cache {
+    pub fn new(link: Link, layers: Vec<Layer>, slots: Slots, arena: Arc<Arena>, dense: u64, fixed: bool) -> Cache {
+        let (under_way, events) = Default::default();
+        Cache { link, layers, wanted: slots.wanted(), slots, arena, dense, fixed, under_way, events, pinned: 0, admissions: 0 }
+    }
+
+    fn locate(&self, expert: Expert) -> (usize, usize) {
+        let layer = self.layers.partition_point(|layer| layer.first <= expert) - 1;
+        (layer, expert - self.layers[layer].first)
+    }
+
+    /// A layer's experts that are not on the card.
+    pub fn absent(&self, layer: usize) -> Vec<usize> {
+        let layer = &self.layers[layer];
+        (0..layer.count()).filter(|expert| self.slots.offset(layer.first + expert).is_none()).collect()
+    }
+
+    /// Whether no miss can have to wait for the disk.
+    pub fn all_pinned(&self) -> bool {
+        self.pinned == self.layers.len()
+    }
+
+    /// Takes room from the experts.
+    pub fn lease(&mut self, bytes: usize) -> Result<Lease> {
+        let lease = self.arena.lease(bytes).ok_or(Error::Full)?;
+        if self.slots.loading_into(&lease.range()) {
+            self.link.stream().sync()?;
+            self.settle()?;
+        }
+        self.slots.block(&lease.range());
+        Ok(lease)
+    }
+
+    /// Notes the copies that have ended.
+    fn settle(&mut self) -> Result<()> {
+        while self.under_way.front().map_or(Ok(false), |(event, _)| event.is_done())? {
+            let (event, expert) = self.under_way.pop_front().expect("it was just looked at");
+            self.slots.arrived(expert);
+            self.events.push(event);
+        }
+        Ok(())
+    }
+
+    /// Takes back the room of leases that have ended.
+    pub fn reclaim(&mut self) {
+        let returned = std::mem::take(&mut self.arena.ledger().returned);
+        returned.iter().for_each(|range| self.slots.unblock(range));
+        if !returned.is_empty() {
+            self.wanted = self.slots.wanted();
+        }
+    }
+
+    /// Before a step: the words of the directories that have changed, as pairs of address and value.
+    pub fn patches(&mut self) -> Result<Vec<[u64; 2]>> {
+        self.settle()?;
+        let mut patches = vec![];
+        let entry = |layer: &Layer, index: usize| self.dense + (layer.directory + 8 * index) as u64;
+        for expert in std::mem::take(&mut self.slots.changed) {
+            let ((layer, index), offset) = (self.locate(expert), self.slots.offset(expert));
+            patches.push([entry(&self.layers[layer], index), offset.map_or(0, |offset| self.arena.address(offset))]);
+        }
+        let pins = self.link.pins();
+        while let Some(layer) = self.layers.get(self.pinned).filter(|l| l.stacks.iter().all(|s| pins.cover(&s.data))) {
+            if let [Some(gate), Some(up), Some(down)] = layer.stacks.each_ref().map(|stack| pins.address(&stack.data)) {
+                patches.extend([gate, up, down].into_iter().zip(layer.count()..).map(|(at, i)| [entry(layer, i), at]));
+            }
+            self.pinned += 1;
+        }
+        Ok(patches)
+    }
+
+    /// Counts a use in a writing step.
+    pub fn used(&mut self, expert: Expert, missed: bool) {
+        self.slots.touch(expert);
+        if missed && !self.fixed && self.slots.deserves_slot(expert) {
+            self.wanted.push(expert);
+        }
+    }
+
+    /// After a writing step's last routing. Until the step has ended, nothing may be admitted.
+    pub fn age(&mut self) {
+        if !self.fixed {
+            self.slots.age();
+            self.wanted = self.slots.wanted();
+        }
+    }
+
+    /// Starts to copy one wanted expert, unless `depth` are under way. Returns whether any is still wanted.
+    pub fn admit(&mut self, depth: usize) -> Result<bool> {
+        if self.wanted.is_empty() {
+            return Ok(false);
+        }
+        if self.under_way.len() >= depth {
+            return self.settle().map(|()| true);
+        }
+        let expert = self.wanted.pop().expect("it is not empty");
+        if let Some(offset) = self.slots.admit(expert) {
+            let (layer, index) = self.locate(expert);
+            self.layers[layer].send(&mut self.link, index, self.arena.address(offset))?;
+            let event = self.events.pop().map_or_else(|| self.link.stream().device().event(), Ok)?;
+            self.link.stream().record(&event)?;
+            self.under_way.push_back((event, expert));
+            self.admissions += 1;
+        }
+        Ok(true)
+    }
+
+    /// Copies up to `most` wanted experts in, and waits for them. Returns whether any is still wanted.
+    pub fn fill(&mut self, most: usize) -> Result<bool> {
+        self.reclaim();
+        let mut arriving = vec![];
+        for expert in self.wanted.split_off(self.wanted.len().saturating_sub(most)) {
+            let Some(offset) = self.slots.admit(expert) else { continue };
+            let (layer, index) = self.locate(expert);
+            self.layers[layer].send(&mut self.link, index, self.arena.address(offset))?;
+            arriving.push(expert);
+        }
+        self.link.stream().sync()?;
+        self.admissions += arriving.len() as u64;
+        arriving.into_iter().for_each(|expert| self.slots.arrived(expert));
+        self.settle().map(|()| !self.wanted.is_empty())
+    }
+
+    pub fn set_uses(&mut self, uses: &[f32]) {
+        if !self.fixed {
+            self.slots.set_lasting_counts(uses);
+            self.wanted = self.slots.wanted();
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The card as all models share it: its memory budget, and the RAM that is pinned for it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use hearth_gpu::{Buffer, Capabilities, Device};
+
+use super::pins::Pins;
+use crate::machine::{GpuOptions, MachineOptions};
+use crate::runner::Result;
+
+const MIB: usize = 1 << 20;
+/// Left to the desktop, which shares the card, unless a budget is set.
+const MARGIN: usize = 512 * MIB;
+/// What the driver takes later for kernels and graphs, and loses by rounding allocations.
+const DRIVER: usize = 64 * MIB;
+/// RAM that is never pinned, for the system and for Hearth's own needs.
+const RAM_HEADROOM: usize = 3072 * MIB;
+
+pub struct Card {
+    pub device: Device,
+    pub options: GpuOptions,
+    /// The most that the process may hold, and what of it the driver holds.
+    pub budget: usize,
+    overhead: usize,
+    allocated: Arc<AtomicUsize>,
+    /// The pins of recent models, the last used last.
+    pins: Mutex<Vec<Arc<Pins>>>,
+}
+
+/// Device memory that counts against the budget.
+pub struct Allocation {
+    buffer: Buffer,
+    allocated: Arc<AtomicUsize>,
+}
+
+impl std::ops::Deref for Allocation {
+    type Target = Buffer;
+
+    fn deref(&self) -> &Buffer {
+        &self.buffer
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.allocated.fetch_sub(self.buffer.bytes(), Relaxed);
+    }
+}
+
+impl Card {
+    pub fn new(device: &Device, options: &MachineOptions) -> Result<Card> {
+        let own = device.info().capabilities;
+        let limit = match options.gpu.architecture {
+            Some(..80) => Capabilities::TURING,
+            Some(..90) => Capabilities::AMPERE,
+            Some(120..) => Capabilities::BLACKWELL,
+            _ => own,
+        };
+        let device = device.limited_to(Capabilities { dependent_launch: limit.dependent_launch && !options.gpu.serial_launch, ..limit });
+
+        // The driver does not tell this process's memory from that of others. A context grows with the multiprocessors,
+        // each of which has room for its threads' stacks: 527 MiB for the 132 of an H100.
+        let memory = device.memory()?;
+        let context = (memory.total - memory.free).min((200 + 3 * device.info().sms) * MIB);
+        let all = context + memory.free;
+        let budget = options.vram_mib.map_or(all.saturating_sub(MARGIN), |mib| mib.saturating_mul(MIB).min(all));
+        if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
+            log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
+        }
+        let (allocated, pins) = Default::default();
+        Ok(Card { device, options: options.gpu.clone(), budget, overhead: context + DRIVER, allocated, pins })
+    }
+
+    /// What may still be allocated.
+    pub fn available(&self) -> Result<usize> {
+        let left = self.budget.saturating_sub(self.overhead + self.allocated.load(Relaxed));
+        Ok(left.min(self.device.memory()?.free.saturating_sub(DRIVER)))
+    }
+
+    pub fn alloc(&self, bytes: usize) -> Result<Allocation> {
+        let buffer = self.device.alloc(bytes)?;
+        self.allocated.fetch_add(bytes, Relaxed);
+        Ok(Allocation { buffer, allocated: self.allocated.clone() })
+    }
+
+    /// The pins of the parts of `mappings` that hold `wanted`. They outlive the model while there is RAM for them.
+    pub fn pins(&self, mappings: &[Bytes], wanted: &[&[u8]]) -> Arc<Pins> {
+        let mut all = self.pins.lock().expect("pinning does not panic");
+        if let Some(known) = all.iter().position(|pins| pins.are_of(mappings)) {
+            let pins = all.remove(known);
+            all.push(pins.clone());
+            return pins;
+        }
+        // Pinned file pages still count as available, so the limit is on their sum.
+        let limit = crate::ram::available().saturating_sub(RAM_HEADROOM);
+        let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
+        let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
+        let room = |all: &[Arc<Pins>]| limit.saturating_sub(all.iter().map(|pins| pins.planned).sum());
+        while let Some(unused) = all.iter().position(|pins| Arc::strong_count(pins) == 1).filter(|_| room(&all) < needed) {
+            all.remove(unused);
+        }
+        if room(&all) < needed {
+            log::info!("pinning {} of {} MiB of experts; the rest stays pageable", room(&all) / MIB, needed / MIB);
+        }
+        let pins = Arc::new(Pins::start(&self.device, mappings, wanted, room(&all)));
+        all.extend((pins.planned > 0).then(|| pins.clone()));
+        pins
+    }
+}

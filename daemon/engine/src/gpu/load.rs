@@ -1,0 +1,91 @@
+//! Puts a placed model on the card.
+
+use std::sync::Arc;
+
+use hearth_cpu::Pool;
+use hearth_models::Gguf;
+
+use super::arena::{ALIGN, Arena};
+use super::cache::{Cache, Layer};
+use super::card::Card;
+use super::delivery::Delivery;
+use super::frame::Bases;
+use super::link::Link;
+use super::mailbox::Mailbox;
+use super::misses::Misses;
+use super::model::Model;
+use super::pins::Pins;
+use super::place::{LONGEST_PASS, Placed};
+use super::slots::Slots;
+use crate::runner::{FEW, Result};
+
+/// Beside a model that fits whole, the state of this many full contexts may stay on the card. The rest is left to others.
+const CONTEXTS: usize = 2;
+/// Snapshots for each of those.
+const SNAPSHOTS: usize = 8;
+
+impl Model {
+    /// Dense weights are uploaded now, and so are the experts if all of them fit. `context` is lowered to what fits.
+    pub fn load(card: &Arc<Card>, pool: &Arc<Pool>, file: &Gguf, placed: Placed, vocabulary: usize, context: &mut usize) -> Result<Model> {
+        let (device, options, layers) = (&card.device, &card.options, &placed.lowering.layers);
+        let sizes: Vec<usize> = layers.iter().flat_map(|layer| vec![layer.slot_bytes; layer.count()]).collect();
+        let experts: usize = sizes.iter().sum();
+        let dense = card.alloc(placed.lowering.dense.bytes)?;
+
+        let available = card.available()?;
+        let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context)) + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
+        let room = available.min(experts + ample) / ALIGN * ALIGN;
+        *context = placed.context_in(room).min(*context);
+        // A fixed placement lends nothing, so it keeps what the context does not need.
+        let for_experts = if options.fixed_placement { room.saturating_sub(placed.room_for(*context, 256)) } else { room };
+        let most = options.resident_percent.map_or(sizes.len(), |percent| sizes.len() * usize::from(percent) / 100);
+        let slots = Slots::new(&sizes, for_experts, most);
+        let floor = if options.fixed_placement { for_experts.min(experts).next_multiple_of(ALIGN) } else { 0 };
+        let arena = Arena::new(card.alloc(room)?, floor, device.stream()?);
+
+        let patches = sizes.len() + 3 * layers.len();
+        let delivery = Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
+        device.compile(&Vec::from_iter(placed.lowering.sources.iter().chain(delivery.sources()).cloned()))?;
+
+        let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
+        let link_time = link.measure(arena.address(0), room)?;
+        link.stream().fill(dense.address(), 0, dense.bytes())?;
+        for (offset, bytes) in &placed.lowering.dense.contents {
+            link.send(dense.address() + *offset as u64, bytes)?;
+        }
+        let (stream, mailbox) = (device.stream()?, Mailbox::new(device, layers)?);
+        let flags = !options.host_driven && mailbox.probe(&stream)?;
+        let mut cache = Cache::new(link, layers.clone(), slots, arena, dense.address(), options.fixed_placement);
+        cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
+        // Where experts never have to leave the card, their RAM is better left to the system.
+        if !cache.slots.all_fit() || room < experts + ample {
+            let wanted: Vec<&[u8]> = layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
+            cache.link.set_pins(card.pins(file.mappings(), &wanted));
+        }
+
+        let Placed { few, pass, buffers, .. } = placed;
+        let addresses = |index: usize| {
+            let offsets = few[0][index].layout(FEW, FEW).0;
+            Vec::from_iter(offsets.into_iter().map(|offset| dense.address() + (buffers[index] + offset) as u64))
+        };
+        let mut buffers = [addresses(0), addresses(1)];
+        buffers[1][few[0][1].input] = buffers[0][few[0][0].output];
+        Ok(Model {
+            bases: Bases { dense: dense.address(), mail: mailbox.address(), orders: 0, parts: 0, tokens: 0 },
+            misses: Misses::new(mailbox, pool.clone(), link_time, options.fixed_placement),
+            answered: device.event()?,
+            graphs: Default::default(),
+            gathered: Default::default(),
+            ticket: 0,
+            card: card.clone(),
+            stream,
+            cache,
+            delivery,
+            few,
+            pass,
+            buffers,
+            flags,
+            dense,
+        })
+    }
+}

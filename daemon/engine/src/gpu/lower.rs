@@ -1,0 +1,289 @@
+//! Turns a plan into launches. Products and experts differ between writing and reading and have modules of their own.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
+
+use hearth_gpu::attention::{Attention, Call, Shape};
+use hearth_gpu::{Columns, Conv, ConvInputs, ConvShape, DeltaInputs, DeltaRule, Device, Epilogue, Launch, Source};
+use hearth_quant::Delta;
+
+use super::cache::Layer;
+use super::code::Code;
+use super::dense::Dense;
+use super::frame::{Frame, Fused, Operand};
+use super::lower_few::Up;
+use super::pass::PassExperts;
+use crate::plan::{self, Buffer, End, Expr, Plan, Step, View};
+use crate::runner::Result;
+
+/// Threads in a block that computes one token's row.
+pub const ROW_THREADS: usize = 256;
+
+/// The steps that a program is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Up to this many tokens share each read of the weights, and kernels overlap.
+    Few(usize),
+    /// Many tokens, on matrix units.
+    Pass,
+}
+
+pub enum Task {
+    /// Needs nothing of the host.
+    Launch(Box<dyn Fn(&Frame) -> Result<()>>),
+    /// Routes a few tokens, posts their misses and begins the card's share.
+    Up(Up),
+    /// The next kernel needs the CPU's share of this expert layer.
+    Answer(usize),
+    /// The experts of a pass.
+    Experts(Box<PassExperts>),
+}
+
+impl Task {
+    /// Queues it with no help from the host: misses are left to whoever listens for their flags.
+    pub fn queue(&self, frame: &Frame) -> Result<()> {
+        match self {
+            Task::Launch(launch) => launch(frame),
+            Task::Up(up) => up.launch(frame, 0..usize::MAX),
+            Task::Answer(_) => Ok(()),
+            Task::Experts(_) => unreachable!("a pass runs its experts itself"),
+        }
+    }
+}
+
+/// A buffer's bytes for some tokens in some parts.
+type Size = Box<dyn Fn(usize, usize) -> usize>;
+
+/// A plan as the card runs it.
+pub struct Program {
+    pub tasks: Vec<Task>,
+    pub input: Buffer,
+    pub output: Buffer,
+    /// Bytes in an outgoing row.
+    pub output_bytes: usize,
+    /// For each buffer, the steps that need it and its size.
+    lives: Vec<RangeInclusive<usize>>,
+    sizes: Vec<Size>,
+    /// Bytes of a page and of a block.
+    pub state: [usize; 2],
+}
+
+impl Program {
+    /// Each buffer's offset, and the bytes of all.
+    pub fn layout(&self, tokens: usize, parts: usize) -> (Vec<usize>, usize) {
+        let sizes: Vec<usize> = self.sizes.iter().map(|size| size(tokens, parts).next_multiple_of(256)).collect();
+        plan::pack(&self.lives, &sizes)
+    }
+}
+
+/// What the programs of one model have in common.
+pub struct Lowering<'a> {
+    pub device: &'a Device,
+    pub dense: Dense,
+    /// The layers that have experts.
+    pub layers: Vec<Layer>,
+    pub sources: HashSet<Source>,
+    attentions: HashMap<Shape, Attention>,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(device: &'a Device, plan: &Plan) -> Self {
+        let mut dense = Dense::default();
+        let layers = Layer::all_of(plan, &mut dense);
+        Lowering { device, dense, layers, sources: HashSet::new(), attentions: HashMap::new() }
+    }
+
+    pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
+        let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
+        let (input, output, lives) = (plan.input, plan.output, plan.lives());
+        let program = Program { tasks: vec![], input, output, output_bytes: 4 * plan.widths[output], lives, sizes, state: [0; 2] };
+        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0 };
+        for (index, step) in plan.steps.iter().enumerate() {
+            writer.step = index;
+            writer.add(step)?;
+        }
+        Ok(writer.program)
+    }
+}
+
+/// Writes one program.
+pub struct Writer<'a, 'd> {
+    pub all: &'a mut Lowering<'d>,
+    pub plan: &'a Plan,
+    pub mode: Mode,
+    pub program: Program,
+    /// The step being written, and the index of the next layer with experts.
+    pub step: usize,
+    pub layer: usize,
+}
+
+impl Writer<'_, '_> {
+    fn add(&mut self, step: &Step) -> Result<()> {
+        match (step, self.mode) {
+            (Step::Store { value, out }, _) => self.store(value, "float", Operand::Buffer(*out)),
+            (Step::Products { x, products }, Mode::Few(tokens)) => self.few_products(x, products, tokens)?,
+            (Step::Products { x, products }, Mode::Pass) => self.pass_products(x, products)?,
+            (Step::Attention(step), _) => self.attention(step)?,
+            (Step::Conv(step), _) => self.conv(step)?,
+            (Step::DeltaRule(step), _) => self.delta_rule(step)?,
+            (Step::Experts(step), Mode::Few(_)) => self.few_experts(step)?,
+            (Step::Experts(step), Mode::Pass) => self.pass_experts(step)?,
+        }
+        self.layer += usize::from(matches!(step, Step::Experts(_)));
+        Ok(())
+    }
+
+    fn dependent(&self) -> bool {
+        self.mode != Mode::Pass
+    }
+
+    pub fn code(&mut self) -> Code<'_> {
+        let dependent = self.dependent();
+        Code::new(&mut self.all.dense, &self.plan.widths, dependent)
+    }
+
+    pub fn fused(&mut self, (source, operands): (Source, Vec<Operand>)) -> Fused {
+        self.needs(std::slice::from_ref(&source));
+        Fused::new(source, operands)
+    }
+
+    pub fn needs(&mut self, sources: &[Source]) {
+        self.all.sources.extend(sources.iter().cloned());
+    }
+
+    pub fn push(&mut self, launch: impl Fn(&Frame) -> Result<()> + 'static) {
+        self.program.tasks.push(Task::Launch(Box::new(launch)));
+    }
+
+    /// A buffer for this step alone. For a few tokens the step before may run in the middle of it.
+    pub fn temporary(&mut self, size: impl Fn(usize, usize) -> usize + 'static) -> Operand {
+        self.program.lives.push(self.step.saturating_sub(self.dependent().into())..=self.step);
+        self.program.sizes.push(Box::new(size));
+        Operand::Buffer(self.program.sizes.len() - 1)
+    }
+
+    /// The offset of `bytes` more bytes in a page (0) or a block (1).
+    fn state(&mut self, kind: usize, bytes: usize) -> usize {
+        let offset = self.program.state[kind];
+        self.program.state[kind] += bytes.next_multiple_of(256);
+        offset
+    }
+
+    pub fn columns(&self, view: View) -> Columns {
+        Columns { start: view.start, stride: self.plan.widths[view.buffer] }
+    }
+
+    /// A kernel that stores `value` as rows of a C type, with a block for each token.
+    pub fn store_kernel(&mut self, value: &Expr, kind: &str, out: Operand) -> Fused {
+        let mut code = self.code();
+        let body = format!("store_rows({}, ({kind}*){});", code.row(value), code.argument(out));
+        let kernel = code.kernel("store", "row.cuh", &ROW_THREADS.to_string(), &body);
+        self.fused(kernel)
+    }
+
+    fn store(&mut self, value: &Expr, kind: &str, out: Operand) {
+        let kernel = self.store_kernel(value, kind, out);
+        self.push_rows(kernel, 1);
+    }
+
+    /// Stores `value` as f16, for the matrix units.
+    pub fn halves(&mut self, value: &Expr) -> Operand {
+        let width = value.width;
+        let out = self.temporary(move |tokens, _| 2 * width * tokens);
+        self.store(value, "u16", out);
+        out
+    }
+
+    fn push_rows(&mut self, kernel: Fused, rows: usize) {
+        let dependent = self.dependent();
+        self.push(move |frame| {
+            kernel.launch(frame, Launch { dependent, ..Launch::new([frame.tokens, rows, 1], ROW_THREADS) }, 0)
+        });
+    }
+
+    pub fn epilogue(&mut self, end: &End) -> (Epilogue, Vec<Operand>) {
+        let mut code = self.code();
+        let body = format!("{}(token, column, result);", code.end(end));
+        let (header, operands) = code.finish();
+        (Epilogue { header, parameters: "Args a".into(), body }, operands)
+    }
+
+    fn attention(&mut self, step: &plan::Attention) -> Result<()> {
+        let plan::Attention { head_size: size, scale, window, out, .. } = *step;
+        let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size };
+        if !self.all.attentions.contains_key(&shape) {
+            self.all.attentions.insert(shape, Attention::new(self.all.device, shape)?);
+        }
+        let attention = self.all.attentions[&shape].clone();
+        let layer_offset = self.state(0, shape.page_bytes());
+        let q = self.temporary(move |tokens, _| 2 * shape.heads * size * tokens);
+        let sizer = attention.clone();
+        let scratch = self.temporary(move |tokens, _| sizer.scratch_bytes(tokens));
+
+        let mut code = self.code();
+        let mut body = format!("if (blockIdx.y == 0) store_rows({}, (u16*){});", code.row(&step.q), code.argument(q));
+        let (parts, tokens) = (code.argument(Operand::Parts), code.argument(Operand::Tokens));
+        for (index, value) in [&step.k, &step.v].into_iter().enumerate() {
+            let offset = code.argument(Operand::Value((layer_offset + index * shape.page_bytes() / 2) as u64));
+            body += &format!(
+                "\nif (blockIdx.y == {}) append_rows<{size}>({}, (const Part*){parts}, (const Token*){tokens}, {offset});",
+                index + 1,
+                code.row(value)
+            );
+        }
+        let kernel = code.kernel("attention_inputs", "row.cuh", &ROW_THREADS.to_string(), &body);
+        let kernel = self.fused(kernel);
+        self.push_rows(kernel, 3);
+
+        let sinks = step.sinks.as_ref().map(|sinks| self.all.dense.place_vector(sinks));
+        self.push(move |frame| {
+            let call = Call {
+                parts: frame.bases.parts,
+                part_count: frame.parts,
+                tokens: frame.tokens,
+                layer_offset,
+                q: frame.get(q),
+                out: frame.buffers[out],
+                scratch: frame.get(scratch),
+                scale,
+                window,
+                sinks: sinks.map(|sinks| frame.get(sinks)),
+            };
+            Ok(attention.launch(frame.stream, &call)?)
+        });
+        Ok(())
+    }
+
+    fn conv(&mut self, step: &plan::Conv) -> Result<()> {
+        let (x, dependent) = (step.x, self.dependent());
+        let shape = ConvShape { channels: x.width, taps: step.taps.len() / x.width, x: self.columns(x) };
+        let (epilogue, operands) = self.epilogue(&step.end);
+        let conv = Conv::new(shape, &epilogue)?;
+        let (state_offset, taps) = (self.state(1, shape.state_bytes()), self.all.dense.place_vector(&step.taps));
+        self.needs(conv.sources());
+        self.push(move |frame| {
+            let (parts, x, taps) = (frame.parts(), frame.buffers[x.buffer], frame.get(taps));
+            let inputs = ConvInputs { parts, state_offset, x, taps, dependent };
+            Ok(conv.launch(frame.stream, &inputs, &[&frame.args(&operands)])?)
+        });
+        Ok(())
+    }
+
+    fn delta_rule(&mut self, step: &plan::DeltaRule) -> Result<()> {
+        let plan::DeltaRule { q, k, v, log_decay, beta, head_size: size, epsilon, out } = *step;
+        let (shape, views) = (Delta { key_heads: k.width / size, heads: beta.width, size, epsilon }, [q, k, v, log_decay, beta]);
+        let rule = std::rc::Rc::new(DeltaRule::new(self.all.device.info(), shape, views.map(|view| self.columns(view)))?);
+        let (state_offset, sizer) = (self.state(1, rule.state_bytes()), rule.clone());
+        let scratch = (!self.dependent()).then(|| self.temporary(move |tokens, parts| sizer.scratch_bytes(tokens, parts)));
+        self.needs(rule.sources());
+        self.push(move |frame| {
+            let (rows, out) = (views.map(|view| frame.buffers[view.buffer]), frame.buffers[out]);
+            let inputs = DeltaInputs { parts: frame.parts(), state_offset, rows, out };
+            Ok(match scratch {
+                Some(scratch) => rule.read(frame.stream, &inputs, frame.get(scratch)),
+                None => rule.write(frame.stream, &inputs),
+            }?)
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! The CPU's side of the experts that are not on the card, and how they are split between it and the link.
+//!
+//! The split follows speeds measured on this machine: the link's at load, and the CPU's from the misses themselves.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use hearth_cpu::{Kernels, Pool};
+use hearth_gpu::mail::{Orders, Post};
+use hearth_quant::Route;
+
+use super::cache::{Cache, Layer};
+use super::mailbox::{Mailbox, SHARED_PASS};
+use super::pins::Pins;
+
+/// An expert with this many tokens keeps the CPU's arithmetic busy for about as long as reading it takes.
+const TOKENS_PER_READ: f64 = 6.0;
+
+pub struct Misses {
+    pub mailbox: Mailbox,
+    pub pool: Arc<Pool>,
+    kernels: Kernels,
+    routes: Vec<Route>,
+    /// Whether the same misses must always go the same way.
+    fixed: bool,
+    /// Seconds for a byte of an expert on the link.
+    link: f64,
+    /// The same on the CPU, in a writing step and, by [`work`], in a pass.
+    cpu: [f64; 2],
+    /// Lookups that hit, that the CPU served, and that went over the link.
+    pub counts: [u64; 3],
+}
+
+/// The CPU's work on an expert with some tokens, in reads of it.
+fn work(tokens: usize) -> f64 {
+    (0.5 + tokens as f64 / TOKENS_PER_READ).max(1.0)
+}
+
+impl Misses {
+    pub fn new(mailbox: Mailbox, pool: Arc<Pool>, link: f64, fixed: bool) -> Misses {
+        let kernels = Kernels::new(pool.clone());
+        Misses { mailbox, pool, kernels, routes: vec![], fixed, link, cpu: [link / 2.0; 2], counts: [0; 3] }
+    }
+
+    /// What to tell the card in a writing step.
+    pub fn orders(&self, ticket: u32) -> Orders {
+        // Admissions use the link too, and the card can do nothing else while it reads.
+        let link = super::knob("LINK", 1.5) as f64 * self.link;
+        let by_link = std::array::from_fn(|misses| {
+            let time = |&sent: &usize| (sent as f64 * link).max((misses - sent) as f64 * self.cpu[0]);
+            // The CPU always gets some, or its speed would never be measured again.
+            let shares = 0..if self.fixed { 1 } else { misses.max(1) };
+            shares.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(0) as u8
+        });
+        Orders { ticket, by_link }
+    }
+
+    /// Computes the CPU's share of a writing step's layer, and counts all its uses.
+    pub fn serve(&mut self, cache: &mut Cache, index: usize, posts: &[Post], ticket: u32) {
+        let (layer, mut routes) = (&cache.layers[index], std::mem::take(&mut self.routes));
+        let (used, first) = (layer.used, layer.first);
+        routes.clear();
+        for (token, post) in (0..).zip(posts) {
+            let own = (0..used).filter(|choice| post.on_cpu >> choice & 1 == 1);
+            routes.extend(own.map(|choice| Route { token, expert: post.experts[choice].into(), factor: post.factors[choice] }));
+        }
+        if !routes.is_empty() {
+            let started = Instant::now();
+            self.experts(layer, posts.len(), &routes);
+            self.mailbox.answer(index, ticket);
+            learn(&mut self.cpu[0], started, (routes.len() * layer.slot_bytes) as f64);
+        }
+        self.routes = routes;
+        for post in posts {
+            let [on_cpu, on_link] = [post.on_cpu, post.on_link].map(|bits| u64::from(bits.count_ones()));
+            self.counts[0] += used as u64 - on_cpu - on_link;
+            self.counts[1] += on_cpu;
+            self.counts[2] += on_link;
+            for (choice, &expert) in post.experts[..used].iter().enumerate() {
+                cache.used(first + usize::from(expert), (post.on_cpu | post.on_link) >> choice & 1 == 1);
+            }
+        }
+    }
+
+    /// Whether the CPU takes a share of a pass of this length.
+    pub fn shares_pass(&self, tokens: usize) -> bool {
+        tokens <= SHARED_PASS && !self.fixed
+    }
+
+    /// Once a pass's routing is in the mailbox: leaves in `absent` the experts to send, and returns the CPU's routes,
+    /// whose factors it sets to zero for the card.
+    pub fn split_pass(&mut self, layer: &Layer, pins: &Pins, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
+        let (places, pairs) = (self.mailbox.places, tokens * layer.used);
+        // SAFETY: the card is idle, and the two views lie apart.
+        let (ids, factors) = unsafe { (self.mailbox.view::<u32>(places.ids, pairs), self.mailbox.view(places.factors, pairs)) };
+        let mut counts = vec![0; layer.count()];
+        ids.iter().for_each(|&expert| counts[expert as usize] += 1);
+        absent.retain(|&expert| counts[expert] > 0);
+        absent.sort_by_key(|&expert| std::cmp::Reverse(counts[expert]));
+
+        // To send what is not pinned, the CPU has to read it all the same.
+        let copying = if layer.stacks.iter().all(|stack| pins.cover(&stack.data)) { 0.0 } else { 1.0 };
+        let (mut on_cpu, mut busy) = (vec![false; layer.count()], 0.0);
+        while let Some(&expert) = absent.last() {
+            let time = |busy: f64, sent: usize| ((busy + copying * sent as f64) * self.cpu[1]).max(sent as f64 * self.link);
+            if time(busy + work(counts[expert]), absent.len() - 1) > time(busy, absent.len()) && busy > 0.0 {
+                break;
+            }
+            (on_cpu[expert], busy) = (true, busy + work(counts[expert]));
+            absent.pop();
+        }
+        let pairs = (0..pairs).filter(|&pair| on_cpu[ids[pair] as usize]);
+        let route = |pair: usize| Route { token: (pair / layer.used) as u32, expert: ids[pair], factor: std::mem::take(&mut factors[pair]) };
+        pairs.map(route).collect()
+    }
+
+    /// Computes the CPU's share of a pass's layer, which it has been busy with since `started`.
+    pub fn compute(&mut self, layer: &Layer, tokens: usize, routes: &[Route], started: Instant) {
+        self.experts(layer, tokens, routes);
+        let mut counts = vec![0; layer.count()];
+        routes.iter().for_each(|route| counts[route.expert as usize] += 1);
+        let reads: f64 = counts.into_iter().filter(|&count| count > 0).map(work).sum();
+        learn(&mut self.cpu[1], started, reads * layer.slot_bytes as f64);
+    }
+
+    fn experts(&mut self, layer: &Layer, tokens: usize, routes: &[Route]) {
+        let (places, len) = (self.mailbox.places, tokens * layer.width());
+        // SAFETY: the views lie apart, the card has written its rows, and it reads the results only when told.
+        let (x, out) = unsafe { (self.mailbox.view(places.to_cpu, len), self.mailbox.view(places.from_cpu, len)) };
+        self.kernels.experts(layer.stacks.each_ref(), layer.activation, x, routes, out);
+    }
+}
+
+/// Moves an estimate toward a sample, and not far for one that a page fault or another program has spoiled.
+fn learn(seconds_per_byte: &mut f64, started: Instant, bytes: f64) {
+    let sample = (started.elapsed().as_secs_f64() / bytes).min(3.0 * *seconds_per_byte);
+    *seconds_per_byte += (sample - *seconds_per_byte) / 16.0;
+}

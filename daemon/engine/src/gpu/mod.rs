@@ -1,0 +1,52 @@
+//! Runs plans on a card.
+//!
+//! `lower`, `lower_few`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account for memory.
+//! `slots` decides which experts are resident, `cache`, `link` and `pins` bring them there, and `mailbox` and `misses`
+//! serve the others. `place`, `load`, `delivery` and `model` put it together.
+
+mod arena;
+mod cache;
+mod card;
+mod code;
+mod delivery;
+mod dense;
+mod frame;
+mod link;
+mod load;
+mod lower;
+mod lower_few;
+mod mailbox;
+mod misses;
+mod model;
+mod pass;
+mod pins;
+mod place;
+mod slots;
+
+pub use arena::Lease;
+pub use card::Card;
+pub use model::Model;
+pub use place::Placed;
+
+use crate::runner::Error;
+
+pub fn knob(name: &'static str, default: f32) -> f32 {
+    thread_local!(static SEEN: std::cell::RefCell<Vec<(&'static str, f32)>> = const { std::cell::RefCell::new(vec![]) });
+    SEEN.with_borrow_mut(|seen| match seen.iter().find(|s| s.0 == name) {
+        Some(s) => s.1,
+        None => {
+            seen.push((name, hearth_gpu::matvec::knob(name, default)));
+            seen[seen.len() - 1].1
+        }
+    })
+}
+
+impl From<hearth_gpu::Error> for Error {
+    fn from(error: hearth_gpu::Error) -> Error {
+        match error {
+            hearth_gpu::Error::OutOfMemory => Error::Full,
+            hearth_gpu::Error::Driver(cause) => Error::Lost(cause),
+            error => Error::Unfit(error.to_string()),
+        }
+    }
+}

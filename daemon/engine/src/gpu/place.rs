@@ -1,0 +1,82 @@
+//! Decides how much of a model goes on the card, from the programs themselves and not from a second formula.
+
+use hearth_plugin::Id;
+use hearth_quant::Format;
+
+use super::card::Card;
+use super::delivery;
+use super::lower::{Lowering, Mode, Program};
+use super::pass::Staging;
+use crate::plan::Checked;
+use crate::runner::{Error, FEW, Result};
+use crate::state::PAGE;
+
+/// The longest pass. Longer ones hide no more of the link's time.
+pub const LONGEST_PASS: usize = 16384;
+/// The shortest pass that there must always be room for.
+const SHORTEST_PASS: usize = 128;
+/// Layers leave the card until there is room for this context, unless the user has named one.
+const USUAL_CONTEXT: usize = 32768;
+/// Tokens that share a read of the weights. More would be bound by arithmetic, and take several reads instead.
+const TOGETHER: usize = 4;
+
+/// The part of a model from one cut on, lowered for a card but not yet on it.
+pub struct Placed<'a> {
+    /// The cut before its first layer.
+    pub cut: Id,
+    pub(super) lowering: Lowering<'a>,
+    /// The body and the head for one token, and the same for several.
+    pub(super) few: [[Program; 2]; 2],
+    pub(super) pass: Program,
+    /// Offsets in the dense allocation: the step's description, and the buffers of the body and of the head.
+    pub(super) description: usize,
+    pub(super) buffers: [usize; 2],
+    /// The format and the width of incoming rows.
+    pub(super) input: (Format, usize),
+}
+
+impl<'a> Placed<'a> {
+    /// As many of the last layers as fit with `context` tokens of state.
+    pub fn fitting(card: &'a Card, graph: &Checked, most: usize, context: Option<usize>) -> Result<Placed<'a>> {
+        let (cuts, available) = (graph.cuts(), card.available()?);
+        let context = context.unwrap_or(USUAL_CONTEXT).min(most);
+        let fits = |placed: &Placed| placed.lowering.dense.bytes + placed.room_for(context, SHORTEST_PASS) <= available;
+        let whole = Placed::from(card, graph, &cuts, 0)?;
+        if fits(&whole) {
+            return Ok(whole);
+        }
+        let first = cuts.partition_point(|&cut| !Placed::from(card, graph, &cuts, cut).is_ok_and(|placed| fits(&placed)));
+        match cuts.get(first) {
+            Some(&cut) => Placed::from(card, graph, &cuts, cut),
+            None => Err(Error::Unfit(format!("not even the model's head fits in the {} MiB that are left", available >> 20))),
+        }
+    }
+
+    fn from(card: &'a Card, graph: &Checked, cuts: &[Id], cut: Id) -> Result<Placed<'a>> {
+        let last = cuts[cuts.len() - 1];
+        let plans = [graph.plan(cut, Some(last))?, graph.plan(last, None)?];
+        let mut lowering = Lowering::new(&card.device, &plans[0]);
+        let mut few = |tokens| -> Result<_> {
+            Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Few(tokens))?])
+        };
+        let few = [few(1)?, few(TOGETHER)?];
+        let pass = lowering.program(&plans[0], Mode::Pass)?;
+        let buffers = few[0].each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
+        let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
+        let input = (if cut == 0 { graph.table.format } else { Format::F32 }, plans[0].widths[plans[0].input]);
+        Ok(Placed { cut, lowering, few, pass, description, buffers, input })
+    }
+
+    /// The arena's bytes for one sequence of `context` tokens, its snapshot, and a pass of `tokens`.
+    pub(super) fn room_for(&self, context: usize, tokens: usize) -> usize {
+        let [page, block] = self.pass.state;
+        // Pages come and go, so not all free room lies together: a pass gets twice its size.
+        let pass = self.pass.layout(tokens, 1).1 + Staging::bytes(&self.lowering.layers, tokens)[0];
+        (context.div_ceil(PAGE) + 1) * page + 2 * block + 2 * pass
+    }
+
+    /// The longest sequence that an arena of this size can hold.
+    pub(super) fn context_in(&self, arena: usize) -> usize {
+        arena.saturating_sub(self.room_for(0, SHORTEST_PASS)).checked_div(self.pass.state[0]).map_or(usize::MAX, |pages| pages * PAGE)
+    }
+}

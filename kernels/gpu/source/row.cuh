@@ -1,0 +1,144 @@
+// The pieces that generated expressions on a token's row are made of.
+//
+// A generated `Row` has the constants WIDTH, N (the columns that it computes at once: 4, or 1 where shapes are odd) and
+// NORMS (the floats of shared memory that it needs for each token), and three calls:
+//   prefetch()                   asks for its constants; allowed before `dependent_wait`
+//   prepare(inverse, first, n)   by the whole block: finds the norms of the n tokens from `first` on
+//   (token, column)              N values
+// A generated `End` has N, prefetch(), and (token, column, result), which finishes a step's result and stores it.
+#pragma once
+#include "floats.cuh"
+#include "functions.cuh"
+#include "step.cuh"
+
+template <int N, class F> DEVICE Floats<N> map(Floats<N> v, F f) {
+    UNROLL for (int i = 0; i < N; i++) v[i] = f(v[i], i);
+    return v;
+}
+
+template <int N> DEVICE Floats<N> operator+(Floats<N> a, Floats<N> b) { return map(a, [&](float x, int i) { return x + b[i]; }); }
+template <int N> DEVICE Floats<N> operator*(Floats<N> a, Floats<N> b) { return map(a, [&](float x, int i) { return x * b[i]; }); }
+template <int N> DEVICE Floats<N> operator+(Floats<N> a, float b) { return map(a, [&](float x, int) { return x + b; }); }
+template <int N> DEVICE Floats<N> operator*(Floats<N> a, float b) { return map(a, [&](float x, int) { return x * b; }); }
+
+template <Function F, int N> DEVICE Floats<N> apply(Floats<N> v) {
+    return map(v, [](float x, int) { return apply<F>(x); });
+}
+
+template <int N> DEVICE Floats<N> load(u64 address, i64 index) { return load_floats<N>((const float*)address + index); }
+
+// For what no running kernel writes. The compiler may move such a load above stores and above `dependent_wait`.
+template <int N> DEVICE Floats<N> load_settled(u64 address, i64 index) {
+    if constexpr (N == 4) {
+        const float4 v = __ldg((const float4*)((const float*)address + index));
+        return {{v.x, v.y, v.z, v.w}};
+    } else {
+        return map(Floats<N>{}, [&](float, int i) { return __ldg((const float*)address + index + i); });
+    }
+}
+
+DEVICE void prefetch_floats(u64 address, int count) {
+    for (int i = threadIdx.x * 8; i < count; i += blockDim.x * 8) prefetch_l2((const float*)address + i);
+}
+
+// Four columns of a row, from a multiple of 4 on.
+template <class Row> DEVICE Floats<4> four(const Row& row, int token, int column) {
+    if constexpr (Row::N == 4) return row(token, column);
+    else return map(Floats<4>{}, [&](float, int i) { return row(token, column + i)[0]; });
+}
+
+// Writes 1 / √(mean square + epsilon) of each run of SIZE columns to inverse[token · STRIDE + run]. A run gets as few
+// lanes as keep each lane's loads in flight together, so that the runs of all tokens are done at once.
+template <int WIDTH, int SIZE, int N, int STRIDE, class Values>
+DEVICE void find_norms(float* inverse, int tokens, float epsilon, Values values) {
+    constexpr int RUNS = WIDTH / SIZE, LANES = SIZE >= 128 * N ? 32 : SIZE >= 64 * N ? 16 : 8;
+    for (int base = warp_index() * (WARP / LANES); base < tokens * RUNS; base += blockDim.x / LANES) {
+        const int item = min(base + lane_index() / LANES, tokens * RUNS - 1), token = item / RUNS, run = item % RUNS;
+        Floats<N> squares{};
+        _Pragma("unroll 8") for (int i = 0; i < ceil_div(SIZE, LANES * N); i++) {
+            const int column = (i * LANES + lane_index() % LANES) * N;
+            if (SIZE % (LANES * N) && column >= SIZE) break;
+            Floats<N> v = values(token, run * SIZE + column);
+            squares = squares + v * v;
+        }
+        float sum = 0.f;
+        UNROLL for (int i = 0; i < N; i++) sum += squares[i];
+        sum = warp_sum<LANES>(sum);
+        if (lane_index() % LANES == 0) inverse[token * STRIDE + run] = fast_rsqrt(sum / SIZE + epsilon);
+    }
+    __syncthreads();
+}
+
+// Turns the first PAIRS pairs of each head. A pair is columns i and i + PAIRS where HALVES, else 2i and 2i + 1.
+template <int N, int HEAD, int PAIRS, bool HALVES, class Values>
+DEVICE Floats<N> rope(int column, int position, u64 frequencies, float amplitude, Values values) {
+    const int index = column % HEAD;
+    const Floats<N> own = values(column);
+    if (index >= 2 * PAIRS) return own;
+    Floats<N> other;
+    if constexpr (HALVES) other = values(index < PAIRS ? column + PAIRS : column - PAIRS);
+    else if constexpr (N == 1) other = values(index % 2 ? column - 1 : column + 1);
+    else other = map(own, [&](float, int i) { return own[i ^ 1]; });
+    return map(own, [&](float x, int i) {
+        const bool second = HALVES ? index >= PAIRS : (index + i) % 2;
+        float sine, cosine;
+        fast_sincos(position * ((const float*)frequencies)[HALVES ? index % PAIRS + i : (index + i) / 2], sine, cosine);
+        return amplitude * (x * cosine + other[i] * (second ? sine : -sine));
+    });
+}
+
+// Calls store(column, values) for all of one token's row, by the whole block.
+template <class Row, class Store> DEVICE void each_of_row(Row& row, int token, float* inverse, Store store) {
+    row.prepare(inverse, token, 1);
+    _Pragma("unroll 2") for (int column = threadIdx.x * Row::N; column < Row::WIDTH; column += blockDim.x * Row::N) {
+        store(column, row(token, column));
+    }
+}
+
+// Stores N values as f32 or f16.
+template <int N> DEVICE void put(float* to, Floats<N> v) { store_floats(to, v); }
+DEVICE void put(u16* to, Floats<1> v) { *to = float_to_half_saturating(v[0]); }
+DEVICE void put(u16* to, Floats<4> v) {
+    *(uint2*)to = {pack_halves_saturating(v[0], v[1]), pack_halves_saturating(v[2], v[3])};
+}
+
+// The start of a kernel that computes `row` for token blockIdx.x. Returns shared memory for its norms.
+template <class Row> DEVICE float* begin_row(const Row& row) {
+    __shared__ float inverse[Row::NORMS + 1];
+    dependent_release();
+    if (gridDim.x <= 8) row.prefetch();
+    dependent_wait();
+    return inverse;
+}
+
+// Stores a row for each block, as f32 or f16.
+template <class T, class Row> DEVICE void store_rows(Row row, T* out) {
+    out += (i64)blockIdx.x * Row::WIDTH;
+    each_of_row(row, blockIdx.x, begin_row(row), [&](int column, auto v) { put(out + column, v); });
+}
+
+// Stores a row for each block in its sequence's page: from `offset` bytes on, as f16 [head][PAGE][SIZE].
+template <int SIZE, class Row> DEVICE void append_rows(Row row, const Part* parts, const Token* tokens, u64 offset) {
+    const Token token = tokens[blockIdx.x];
+    u16* out = (u16*)(parts[token.part].pages[token.position / PAGE] + offset) + token.position % PAGE * SIZE;
+    each_of_row(row, blockIdx.x, begin_row(row), [&](int column, auto v) {
+        put(out + column / SIZE * (PAGE * SIZE) + column % SIZE, v);
+    });
+}
+
+// For the token of each block, sums its experts' rows by their factors and adds the CPU's share, if any. A pair whose
+// factor is zero was not computed here, and its row is not read.
+template <int WIDTH, int USED, class End>
+DEVICE void sum_pairs(u64 pairs, const float* factors, u64 from_cpu, End end) {
+    const i64 token = blockIdx.x;
+    float factor[USED];
+    UNROLL for (int i = 0; i < USED; i++) factor[i] = factors[token * USED + i];
+    for (int column = threadIdx.x * End::N; column < WIDTH; column += blockDim.x * End::N) {
+        Floats<End::N> sum{};
+        if (from_cpu) sum = load<End::N>(from_cpu, token * WIDTH + column);
+        UNROLL for (int i = 0; i < USED; i++) {
+            if (factor[i] != 0.f) sum = sum + load<End::N>(pairs, (token * USED + i) * WIDTH + column) * factor[i];
+        }
+        end(token, column, sum);
+    }
+}

@@ -1,0 +1,111 @@
+//! How `source/matvec.cuh` cuts a matrix up, and the shared memory that it then takes.
+
+use std::fmt;
+
+use hearth_quant::Format;
+
+use crate::{Error, Info, MatrixShape, Result};
+
+#[doc(hidden)]
+pub fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(format!("KNOB_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+/// The `Tile` of a block's rows of one matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct RowTile {
+    format: Format,
+    cols: usize,
+    /// Rows for a block.
+    pub rows: usize,
+    lanes: usize,
+    per_lane: usize,
+    stages: usize,
+    /// Whether all of a block's rows are asked into L2 at its start.
+    pub prefetch: bool,
+}
+
+impl RowTile {
+    /// A tile of `rows` rows of `shape`.
+    pub fn new(info: &Info, shape: MatrixShape, rows: usize) -> Result<RowTile> {
+        let MatrixShape { format, cols, .. } = shape;
+        if !cols.is_multiple_of(8) {
+            return Err(Error::Unsupported(format!("a matrix with rows of {cols} values, which is no multiple of 8")));
+        }
+        let per_lane = if format.is_float() { 8 / format.block_bytes() } else { 2 };
+        let lanes = (cols / unit(format)).div_ceil(per_lane).next_power_of_two().clamp(4, 32);
+        let prefetch = info.capabilities.dependent_launch && knob("PREFETCH", 1.0) > 0.0;
+        let tile = RowTile { format, cols, rows, lanes, per_lane, stages: 1, prefetch };
+        // Without asynchronous copies a second stage would hide nothing.
+        let stages = if info.capabilities.async_copy { (knob("RING", 4800.0) as usize / tile.stage()).clamp(2, 4) } else { 1 };
+        Ok(RowTile { stages, ..tile })
+    }
+
+    fn stage(&self) -> usize {
+        self.format.bytes(32 * self.per_lane * unit(self.format)).next_multiple_of(16) + 16
+    }
+
+    fn chunks(&self) -> usize {
+        (self.cols / unit(self.format)).div_ceil(self.lanes * self.per_lane)
+    }
+
+    /// Bytes of the rings of `warps` warps.
+    pub fn ring_bytes(&self, warps: usize) -> usize {
+        warps * self.stages * self.stage()
+    }
+
+    /// Bytes of the input and the partial sums for `tokens` rows.
+    pub fn input_bytes(&self, tokens: usize) -> usize {
+        let input = tokens * if self.format.is_float() { 4 * self.cols } else { self.cols / 32 * 44 };
+        input.next_multiple_of(16) + (4 * tokens * self.chunks() * self.rows).next_multiple_of(16)
+    }
+}
+
+/// Values that a lane decodes at once.
+fn unit(format: Format) -> usize {
+    if format.is_float() { 8 } else { 32 }
+}
+
+/// The body of a C++ struct.
+impl fmt::Display for RowTile {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let RowTile { format, cols, rows, lanes, per_lane, stages, prefetch } = self;
+        let (chunks, stage) = (self.chunks(), self.stage());
+        write!(
+            f,
+            "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, LANES = {lanes}, \
+             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, PREFETCH = {prefetch} }}; }}"
+        )
+    }
+}
+
+/// Rows for a block of each of the matrices of one launch, such that blocks read about the same bytes and, where the
+/// matrices are not huge, all run at once.
+pub fn rows_per_block(shapes: &[MatrixShape], blocks: usize) -> Vec<usize> {
+    const MOST_ROWS: usize = 256;
+    let row_bytes = |shape: &MatrixShape| shape.format.bytes(shape.cols);
+    let rows = |bytes: usize| shapes.iter().map(move |shape| (bytes / row_bytes(shape)).clamp(1, shape.rows.min(MOST_ROWS)));
+    let count = |bytes| shapes.iter().zip(rows(bytes)).map(|(shape, rows)| shape.rows.div_ceil(rows)).sum::<usize>();
+    let most = MOST_ROWS * shapes.iter().map(row_bytes).max().unwrap_or(1);
+    // Whole waves, since the last one lasts as long however few blocks it has.
+    let allowed = count(most).next_multiple_of(blocks);
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = (low + high) / 2;
+        (low, high) = if count(middle) <= allowed { (low, middle) } else { (middle + 1, high) };
+    }
+    rows(high).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn matrices_of_one_launch_share_one_wave_by_their_bytes() {
+        let shape = |format, rows| MatrixShape { format, rows, cols: 2048 };
+        let shapes = [shape(Format::Q8_0, 8192), shape(Format::Q8_0, 4096), shape(Format::F32, 32), shape(Format::F32, 1)];
+        assert_eq!(rows_per_block(&shapes, 132), [96, 96, 25, 1]);
+        assert_eq!(rows_per_block(&[shape(Format::Q6_K, 248_320)], 132), [236]);
+    }
+}
