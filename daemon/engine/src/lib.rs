@@ -14,6 +14,7 @@ pub mod state;
 mod status;
 
 pub use hardware::{Check, Hardware};
+pub use gpu::check as check_fused;
 pub use logits::{Logits, RUN, Row};
 pub use machine::{GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};

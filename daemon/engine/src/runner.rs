@@ -76,8 +76,9 @@ impl Runner {
         let on_card = machine.card().and_then(|card| {
             let Some(card) = card else { return Ok(None) };
             let placed = gpu::Placed::fitting(&card, &checked, context, options.context)?;
+            placed.compile()?;
             let cut = placed.cut;
-            Ok(Some((cut, gpu::Model::load(&card, machine.pool(true), file, placed, checked.table.rows, &mut context)?)))
+            Ok(Some((cut, gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?)))
         });
         let on_card = on_card.or_else(|error| match error {
             Error::Unfit(cause) => {

@@ -6,31 +6,67 @@ use std::iter::repeat_n;
 use std::sync::Arc;
 
 use hearth_engine::state::{Kind, PAGE, Part, Region};
-use hearth_engine::{Machine, MachineOptions, Runner, RunnerOptions};
+use hearth_engine::{GpuOptions, Machine, MachineOptions, Runner, RunnerOptions};
+use hearth_gpu::{Device, Emulation, Options};
+use hearth_quant::Format;
 use hearth_reference::{Expected, NAMES};
 
 /// Limits in nats on a position's largest error among its best tokens: for the median position, and for the worst.
 /// Keys and values are rounded to f16; llama.cpp, which does the same, reaches 4e-3 and 1e-2 on such models.
 const TOLERANCE: (f32, f32) = (5e-3, 3e-2);
+/// A card's matrix units also round the input of every product to f16.
+const TOLERANCE_OF_PASSES: (f32, f32) = (1.5e-2, 8e-2);
 
 /// A test for each set-up.
 macro_rules! set_ups {
-    ($($(#[$attribute:meta])* $name:ident: $options:expr,)*) => {$(
+    ($($(#[$attribute:meta])* $name:ident: $machine:expr, $names:expr;)*) => {$(
         #[test]
         $(#[$attribute])*
         fn $name() {
-            check(&$options);
+            check(&$machine, &$names);
         }
     )*};
 }
 
 set_ups! {
-    cpu_with_one_thread: cpu(1),
-    cpu_with_three_threads: cpu(3),
+    cpu_with_one_thread: cpu(1), NAMES;
+    cpu_with_three_threads: cpu(3), NAMES;
+    emulated_with_some_experts: emulated(resident(40)), ["qwen35moe"];
+    #[ignore = "slow"]
+    emulated_with_all_experts: emulated(resident(100)), NAMES;
+    #[ignore = "slow"]
+    emulated_with_no_experts_and_events: emulated(GpuOptions { host_driven: true, ..resident(0) }), ["qwen3moe"];
+    #[ignore = "slow"]
+    emulated_as_fixed_turing: emulated(GpuOptions { architecture: Some(75), fixed_placement: true, pin_mib: Some(0), ..resident(50) }), ["granitemoe"];
 }
 
-fn cpu(threads: usize) -> MachineOptions {
-    MachineOptions { threads: Some(threads), vram_mib: Some(0), ..MachineOptions::default() }
+#[test]
+#[ignore = "slow"]
+fn fused_kernels_match_the_cpu_in_every_format() {
+    let checks = hearth_engine::check_fused(&emulator(), Format::ALL);
+    let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).map(ToString::to_string).collect();
+    assert!(checks.len() > Format::ALL.len() && failed.is_empty(), "{failed:#?}");
+}
+
+/// A machine, and whether it has a card.
+type SetUp = (Machine, bool);
+
+fn cpu(threads: usize) -> SetUp {
+    let options = MachineOptions { threads: Some(threads), vram_mib: Some(0), ..MachineOptions::default() };
+    (Machine::new(&options).unwrap(), false)
+}
+
+fn emulator() -> Device {
+    Device::emulated(Emulation::default(), &Options { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), nvrtc: None })
+}
+
+fn emulated(gpu: GpuOptions) -> SetUp {
+    let options = MachineOptions { threads: Some(1), gpu, ..MachineOptions::default() };
+    (Machine::with_device(&options, &emulator()).unwrap(), true)
+}
+
+fn resident(percent: u8) -> GpuOptions {
+    GpuOptions { resident_percent: Some(percent), ..GpuOptions::default() }
 }
 
 /// The ways to feed `len` tokens. Each has some sequences, and for each its tokens in each step.
@@ -48,12 +84,11 @@ fn schedules(len: usize) -> [(&'static str, Vec<Vec<usize>>); 4] {
     ]
 }
 
-fn check(options: &MachineOptions) {
-    let machine = Machine::new(options).unwrap();
-    for name in NAMES {
+fn check((machine, has_card): &SetUp, names: &[&str]) {
+    for name in names {
         let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
-        let mut runner = Runner::load(&machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
-        assert_eq!(runner.on_card(), options.vram_mib != Some(0), "{name} is not where the set-up wants it");
+        let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
+        assert_eq!(runner.on_card(), *has_card, "{name} is not where the set-up wants it");
         let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
         for (way, steps) in schedules(tokens.len()) {
             let mut sequences: Vec<_> = steps.iter().map(|steps| Sequence::new(&mut runner, &tokens, steps)).collect();
@@ -64,9 +99,11 @@ fn check(options: &MachineOptions) {
             }
             while step(&mut runner, &mut sequences) {}
             for (index, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| sequence.tokens == tokens) {
-                judge(&format!("{name}, {way}, sequence {index}"), &sequence.logits, &expected);
+                let tolerance = if *has_card && way != "token by token" { TOLERANCE_OF_PASSES } else { TOLERANCE };
+                judge(&format!("{name}, {way}, sequence {index}"), &sequence.logits, &expected, tolerance);
             }
         }
+        println!("{:?}", runner.status());
     }
 }
 
@@ -114,21 +151,21 @@ fn step(runner: &mut Runner, sequences: &mut [Sequence]) -> bool {
     true
 }
 
-fn judge(case: &str, logits: &[Vec<f32>], expected: &Expected) {
+fn judge(case: &str, logits: &[Vec<f32>], expected: &Expected, tolerance: (f32, f32)) {
     assert_eq!(logits.len(), expected.top_ids.len(), "{case}");
     let error_at = |position: usize| {
         let row = &logits[position];
         let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
         let best = expected.top_ids[position].iter().zip(&expected.top_logprobs[position]);
         let error = best.map(|(&id, want)| (row[id as usize] - total - want).abs()).max_by(f32::total_cmp).unwrap();
-        assert!(error < TOLERANCE.1, "{case}: off by {error} at position {position}");
+        assert!(error < tolerance.1, "{case}: off by {error} at position {position}");
         error
     };
     let mut errors: Vec<_> = (0..logits.len()).map(error_at).collect();
     errors.sort_by(f32::total_cmp);
     let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
     println!("{case}: median {median:.1e}, worst {worst:.1e}");
-    assert!(median < TOLERANCE.0, "{case}: the median position is off by {median}");
+    assert!(median < tolerance.0, "{case}: the median position is off by {median}");
 
     let likeliest = |row: &Vec<f32>| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
     assert_eq!(

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hearth_cpu::{Past, with_scratch};
-use hearth_quant::{Delta, Function, Heads, Mixing, Route};
+use hearth_quant::{Delta, Heads, Route};
 
 use super::Work;
 use super::rows::Rows;

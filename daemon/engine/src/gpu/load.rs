@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use hearth_cpu::Pool;
-use hearth_models::Gguf;
 
 use super::arena::{ALIGN, Arena};
 use super::cache::{Cache, Layer};
@@ -26,7 +26,7 @@ const SNAPSHOTS: usize = 8;
 
 impl Model {
     /// Dense weights are uploaded now, and so are the experts if all of them fit. `context` is lowered to what fits.
-    pub fn load(card: &Arc<Card>, pool: &Arc<Pool>, file: &Gguf, placed: Placed, vocabulary: usize, context: &mut usize) -> Result<Model> {
+    pub fn load(card: &Arc<Card>, pool: &Arc<Pool>, mappings: &[Bytes], placed: Placed, vocabulary: usize, context: &mut usize) -> Result<Model> {
         let (device, options, layers) = (&card.device, &card.options, &placed.lowering.layers);
         let sizes: Vec<usize> = layers.iter().flat_map(|layer| vec![layer.slot_bytes; layer.count()]).collect();
         let experts: usize = sizes.iter().sum();
@@ -45,7 +45,7 @@ impl Model {
 
         let patches = sizes.len() + 3 * layers.len();
         let delivery = Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
-        device.compile(&Vec::from_iter(placed.lowering.sources.iter().chain(delivery.sources()).cloned()))?;
+        device.compile(delivery.sources())?;
 
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
         let link_time = link.measure(arena.address(0), room)?;
@@ -60,7 +60,7 @@ impl Model {
         // Where experts never have to leave the card, their RAM is better left to the system.
         if !cache.slots.all_fit() || room < experts + ample {
             let wanted: Vec<&[u8]> = layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
-            cache.link.set_pins(card.pins(file.mappings(), &wanted));
+            cache.link.set_pins(card.pins(mappings, &wanted));
         }
 
         let Placed { few, pass, buffers, .. } = placed;

@@ -57,6 +57,8 @@ type Size = Box<dyn Fn(usize, usize) -> usize>;
 /// A plan as the card runs it.
 pub struct Program {
     pub tasks: Vec<Task>,
+    /// Its kernels, apart from attention's.
+    pub sources: HashSet<Source>,
     pub input: Buffer,
     pub output: Buffer,
     /// Bytes in an outgoing row.
@@ -82,7 +84,6 @@ pub struct Lowering<'a> {
     pub dense: Dense,
     /// The layers that have experts.
     pub layers: Vec<Layer>,
-    pub sources: HashSet<Source>,
     attentions: HashMap<Shape, Attention>,
 }
 
@@ -90,13 +91,13 @@ impl<'a> Lowering<'a> {
     pub fn new(device: &'a Device, plan: &Plan) -> Self {
         let mut dense = Dense::default();
         let layers = Layer::all_of(plan, &mut dense);
-        Lowering { device, dense, layers, sources: HashSet::new(), attentions: HashMap::new() }
+        Lowering { device, dense, layers, attentions: HashMap::new() }
     }
 
     pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
         let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
         let (input, output, lives) = (plan.input, plan.output, plan.lives());
-        let program = Program { tasks: vec![], input, output, output_bytes: 4 * plan.widths[output], lives, sizes, state: [0; 2] };
+        let program = Program { tasks: vec![], sources: HashSet::new(), input, output, output_bytes: 4 * plan.widths[output], lives, sizes, state: [0; 2] };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0 };
         for (index, step) in plan.steps.iter().enumerate() {
             writer.step = index;
@@ -148,7 +149,7 @@ impl Writer<'_, '_> {
     }
 
     pub fn needs(&mut self, sources: &[Source]) {
-        self.all.sources.extend(sources.iter().cloned());
+        self.program.sources.extend(sources.iter().cloned());
     }
 
     pub fn push(&mut self, launch: impl Fn(&Frame) -> Result<()> + 'static) {

@@ -7,6 +7,7 @@
 mod arena;
 mod cache;
 mod card;
+mod check;
 mod code;
 mod delivery;
 mod dense;
@@ -25,6 +26,7 @@ mod slots;
 
 pub use arena::Lease;
 pub use card::Card;
+pub use check::check;
 pub use model::Model;
 pub use place::Placed;
 

@@ -7,7 +7,7 @@ use super::card::Card;
 use super::delivery;
 use super::lower::{Lowering, Mode, Program};
 use super::pass::Staging;
-use crate::plan::Checked;
+use crate::plan::{Checked, Plan};
 use crate::runner::{Error, FEW, Result};
 use crate::state::PAGE;
 
@@ -54,7 +54,12 @@ impl<'a> Placed<'a> {
 
     fn from(card: &'a Card, graph: &Checked, cuts: &[Id], cut: Id) -> Result<Placed<'a>> {
         let last = cuts[cuts.len() - 1];
-        let plans = [graph.plan(cut, Some(last))?, graph.plan(last, None)?];
+        let input = if cut == 0 { graph.table.format } else { Format::F32 };
+        Ok(Placed { cut, ..Placed::of(card, [graph.plan(cut, Some(last))?, graph.plan(last, None)?], input)? })
+    }
+
+    /// A body, whose incoming rows have the format `input`, and a head.
+    pub(super) fn of(card: &'a Card, plans: [Plan; 2], input: Format) -> Result<Placed<'a>> {
         let mut lowering = Lowering::new(&card.device, &plans[0]);
         let mut few = |tokens| -> Result<_> {
             Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Few(tokens))?])
@@ -63,8 +68,15 @@ impl<'a> Placed<'a> {
         let pass = lowering.program(&plans[0], Mode::Pass)?;
         let buffers = few[0].each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
         let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
-        let input = (if cut == 0 { graph.table.format } else { Format::F32 }, plans[0].widths[plans[0].input]);
-        Ok(Placed { cut, lowering, few, pass, description, buffers, input })
+        let input = (input, plans[0].widths[plans[0].input]);
+        Ok(Placed { cut: 0, lowering, few, pass, description, buffers, input })
+    }
+
+    /// Compiles all its kernels, on all cores, so that no step has to.
+    pub fn compile(&self) -> Result<()> {
+        let sources = self.few.as_flattened().iter().chain([&self.pass]).flat_map(|program| &program.sources);
+        self.lowering.device.compile(&Vec::from_iter(sources.cloned()))?;
+        Ok(())
     }
 
     /// The arena's bytes for one sequence of `context` tokens, its snapshot, and a pass of `tokens`.
