@@ -78,7 +78,10 @@ impl Runner {
             let placed = gpu::Placed::fitting(&card, &checked, context, options.context)?;
             placed.compile()?;
             let cut = placed.cut;
-            Ok(Some((cut, gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?)))
+            Ok(Some((
+                cut,
+                gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?,
+            )))
         });
         let on_card = on_card.or_else(|error| match error {
             Error::Unfit(cause) => {
@@ -118,8 +121,12 @@ impl Runner {
     /// # Panics
     /// If a token is not in the vocabulary, or a part lacks pages.
     pub fn run(&mut self, parts: &mut [Part]) -> Result<Logits<'_>> {
-        assert!(parts.iter().all(|part| part.start + part.tokens.len() <= part.pages.len() * PAGE) || self.bytes(Kind::Page) == 0);
-        let (table, tokens) = (&self.table, Vec::from_iter(parts.iter().flat_map(|part| part.tokens).map(|&id| id as usize)));
+        assert!(
+            parts.iter().all(|part| part.start + part.tokens.len() <= part.pages.len() * PAGE)
+                || self.bytes(Kind::Page) == 0
+        );
+        let (table, tokens) =
+            (&self.table, Vec::from_iter(parts.iter().flat_map(|part| part.tokens).map(|&id| id as usize)));
         let rows = self.first_layers.as_mut().map(|layers| {
             self.embedded.resize(tokens.len() * table.cols, 0.0);
             for (&token, row) in tokens.iter().zip(self.embedded.chunks_mut(table.cols)) {
@@ -127,9 +134,12 @@ impl Runner {
             }
             layers.run(parts, &self.embedded)
         });
-        let row = |index: usize| rows.map(|rows| &rows[index * (rows.len() / tokens.len())..][..rows.len() / tokens.len()]);
+        let row =
+            |index: usize| rows.map(|rows| &rows[index * (rows.len() / tokens.len())..][..rows.len() / tokens.len()]);
         match &mut self.rest {
-            Rest::Card(model) => model.run(parts, &|index| row(index).map_or_else(|| table.row(tokens[index]), bytemuck::cast_slice)),
+            Rest::Card(model) => {
+                model.run(parts, &|index| row(index).map_or_else(|| table.row(tokens[index]), bytemuck::cast_slice))
+            }
             Rest::Cpu(head, maxima) => {
                 let wanted: Vec<f32> = Part::output_rows(parts).filter_map(row).flatten().copied().collect();
                 let values = if wanted.is_empty() { &[] } else { head.run(&mut [], &wanted) };

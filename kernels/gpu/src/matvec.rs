@@ -37,7 +37,8 @@ impl RowTile {
         let prefetch = info.capabilities.dependent_launch && knob("PREFETCH", 1.0) > 0.0;
         let tile = RowTile { format, cols, rows, lanes, per_lane, stages: 1, prefetch };
         // Without asynchronous copies a second stage would hide nothing.
-        let stages = if info.capabilities.async_copy { (knob("RING", 4800.0) as usize / tile.stage()).clamp(2, 4) } else { 1 };
+        let stages =
+            if info.capabilities.async_copy { (knob("RING", 4800.0) as usize / tile.stage()).clamp(2, 4) } else { 1 };
         Ok(RowTile { stages, ..tile })
     }
 
@@ -84,7 +85,8 @@ impl fmt::Display for RowTile {
 pub fn rows_per_block(shapes: &[MatrixShape], blocks: usize) -> Vec<usize> {
     const MOST_ROWS: usize = 256;
     let row_bytes = |shape: &MatrixShape| shape.format.bytes(shape.cols);
-    let rows = |bytes: usize| shapes.iter().map(move |shape| (bytes / row_bytes(shape)).clamp(1, shape.rows.min(MOST_ROWS)));
+    let rows =
+        |bytes: usize| shapes.iter().map(move |shape| (bytes / row_bytes(shape)).clamp(1, shape.rows.min(MOST_ROWS)));
     let count = |bytes| shapes.iter().zip(rows(bytes)).map(|(shape, rows)| shape.rows.div_ceil(rows)).sum::<usize>();
     let most = MOST_ROWS * shapes.iter().map(row_bytes).max().unwrap_or(1);
     // Whole waves, since the last one lasts as long however few blocks it has.
@@ -104,7 +106,8 @@ mod tests {
     #[test]
     fn matrices_of_one_launch_share_one_wave_by_their_bytes() {
         let shape = |format, rows| MatrixShape { format, rows, cols: 2048 };
-        let shapes = [shape(Format::Q8_0, 8192), shape(Format::Q8_0, 4096), shape(Format::F32, 32), shape(Format::F32, 1)];
+        let shapes =
+            [shape(Format::Q8_0, 8192), shape(Format::Q8_0, 4096), shape(Format::F32, 32), shape(Format::F32, 1)];
         assert_eq!(rows_per_block(&shapes, 132), [96, 96, 25, 1]);
         assert_eq!(rows_per_block(&[shape(Format::Q6_K, 248_320)], 132), [236]);
     }

@@ -96,7 +96,9 @@ impl Ledger {
     fn gaps(&self) -> impl Iterator<Item = Range<usize>> {
         let mut top = self.span.end;
         let leases = self.leases.iter().rev().map(|(&start, &end)| start..end);
-        leases.chain([self.span.start..self.span.start]).map(move |lease| lease.end..std::mem::replace(&mut top, lease.start))
+        leases
+            .chain([self.span.start..self.span.start])
+            .map(move |lease| lease.end..std::mem::replace(&mut top, lease.start))
     }
 
     fn take(&mut self, bytes: usize) -> Option<Range<usize>> {

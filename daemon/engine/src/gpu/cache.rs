@@ -82,7 +82,9 @@ pub struct Cache {
     dense: u64,
     /// Whether residency stays as it was at the start.
     fixed: bool,
-    /// Experts to copy in when there is time, the most urgent last.
+    /// Experts that missed and deserve a slot.
+    missed: Vec<Expert>,
+    /// Experts for the slots that are empty anyway, the best last.
     wanted: Vec<Expert>,
     /// Copies under way, and events for more of them.
     under_way: VecDeque<(Event, Expert)>,
@@ -94,8 +96,21 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(link: Link, layers: Vec<Layer>, slots: Slots, arena: Arc<Arena>, dense: u64, fixed: bool) -> Cache {
-        let (under_way, events) = Default::default();
-        Cache { link, layers, wanted: slots.wanted(), slots, arena, dense, fixed, under_way, events, pinned: 0, admissions: 0 }
+        let (missed, under_way, events) = Default::default();
+        Cache {
+            link,
+            layers,
+            missed,
+            wanted: slots.wanted(),
+            slots,
+            arena,
+            dense,
+            fixed,
+            under_way,
+            events,
+            pinned: 0,
+            admissions: 0,
+        }
     }
 
     fn locate(&self, expert: Expert) -> (usize, usize) {
@@ -166,8 +181,8 @@ impl Cache {
     /// Counts a use in a writing step.
     pub fn used(&mut self, expert: Expert, missed: bool) {
         self.slots.touch(expert);
-        if missed && !self.fixed && self.slots.deserves_slot(expert) {
-            self.wanted.push(expert);
+        if missed && !self.fixed && self.slots.deserves_slot(expert) && !self.missed.contains(&expert) {
+            self.missed.push(expert);
         }
     }
 
@@ -175,28 +190,33 @@ impl Cache {
     pub fn age(&mut self) {
         if !self.fixed {
             self.slots.age();
+            self.missed.retain(|&expert| self.slots.deserves_slot(expert));
             self.wanted = self.slots.wanted();
         }
     }
 
-    /// Starts to copy one wanted expert, unless `depth` are under way. Returns whether any is still wanted.
-    pub fn admit(&mut self, depth: usize) -> Result<bool> {
-        if self.wanted.is_empty() {
-            return Ok(false);
-        }
+    /// Starts to copy one wanted expert, unless `depth` are under way.
+    pub fn admit(&mut self, depth: usize) -> Result<()> {
         if self.under_way.len() >= depth {
-            return self.settle().map(|()| true);
+            return self.settle();
         }
-        let expert = self.wanted.pop().expect("it is not empty");
-        if let Some(offset) = self.slots.admit(expert) {
-            let (layer, index) = self.locate(expert);
-            self.layers[layer].send(&mut self.link, index, self.arena.address(offset))?;
+        let next = self.slots.most_urgent(&self.missed).map(|index| self.missed.swap_remove(index));
+        if let Some(expert) = next.or_else(|| self.wanted.pop())
+            && self.start(expert)?
+        {
             let event = self.events.pop().map_or_else(|| self.link.stream().device().event(), Ok)?;
             self.link.stream().record(&event)?;
             self.under_way.push_back((event, expert));
-            self.admissions += 1;
         }
-        Ok(true)
+        Ok(())
+    }
+
+    /// Queues an expert's copy, if it is absent and has a slot to go to.
+    fn start(&mut self, expert: Expert) -> Result<bool> {
+        let Some(offset) = self.slots.admit(expert) else { return Ok(false) };
+        let (layer, index) = self.locate(expert);
+        self.admissions += 1;
+        self.layers[layer].send(&mut self.link, index, self.arena.address(offset)).map(|()| true)
     }
 
     /// Copies up to `most` wanted experts in, and waits for them. Returns whether any is still wanted.
@@ -204,13 +224,9 @@ impl Cache {
         self.reclaim();
         let mut arriving = vec![];
         for expert in self.wanted.split_off(self.wanted.len().saturating_sub(most)) {
-            let Some(offset) = self.slots.admit(expert) else { continue };
-            let (layer, index) = self.locate(expert);
-            self.layers[layer].send(&mut self.link, index, self.arena.address(offset))?;
-            arriving.push(expert);
+            arriving.extend(self.start(expert)?.then_some(expert));
         }
         self.link.stream().sync()?;
-        self.admissions += arriving.len() as u64;
         arriving.into_iter().for_each(|expert| self.slots.arrived(expert));
         self.settle().map(|()| !self.wanted.is_empty())
     }

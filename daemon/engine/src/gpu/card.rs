@@ -58,7 +58,10 @@ impl Card {
             Some(120..) => Capabilities::BLACKWELL,
             _ => own,
         };
-        let device = device.limited_to(Capabilities { dependent_launch: limit.dependent_launch && !options.gpu.serial_launch, ..limit });
+        let device = device.limited_to(Capabilities {
+            dependent_launch: limit.dependent_launch && !options.gpu.serial_launch,
+            ..limit
+        });
 
         // The driver does not tell this process's memory from that of others. A context grows with the multiprocessors,
         // each of which has room for its threads' stacks: 527 MiB for the 132 of an H100.
@@ -98,7 +101,9 @@ impl Card {
         let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
         let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
         let room = |all: &[Arc<Pins>]| limit.saturating_sub(all.iter().map(|pins| pins.planned).sum());
-        while let Some(unused) = all.iter().position(|pins| Arc::strong_count(pins) == 1).filter(|_| room(&all) < needed) {
+        while let Some(unused) =
+            all.iter().position(|pins| Arc::strong_count(pins) == 1).filter(|_| room(&all) < needed)
+        {
             all.remove(unused);
         }
         if room(&all) < needed {

@@ -22,9 +22,12 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     let gpu = GpuOptions { resident_percent: Some(75), fixed_placement: true, ..GpuOptions::default() };
     let run = || -> Result<Vec<Check>> {
         let card = Arc::new(Card::new(device, &MachineOptions { gpu, ..MachineOptions::default() })?);
-        let mut cases: Vec<_> = formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
+        let mut cases: Vec<_> =
+            formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
         cases.push((Format::Q8_0, attention, "attention"));
-        let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| Placed::of(&card, [body(format), head(format)], format);
+        let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| {
+            Placed::of(&card, [body(format), head(format)], format)
+        };
         let placed = cases.iter().map(place).collect::<Result<Vec<_>>>()?;
         let few = placed.iter().flat_map(|placed| placed.few.as_flattened()).flat_map(|program| &program.sources);
         device.compile(&Vec::from_iter(few.cloned()))?;
@@ -80,7 +83,10 @@ fn experts(format: Format) -> Plan {
     let down = random::stack(format, count, WIDTH, hidden, 5);
     let end = End { value: row(Term::Binary { a: Box::new(row(Term::Result)), b: input(), op: Binary::Add }), out: 1 };
     let (used, mixing, activation) = (3, Mixing::Softmax, Function::Silu);
-    plan(Step::Experts(Experts { x: normed(WIDTH), rank, weights: rank, used, mixing, activation, gate, up, down, end }), WIDTH)
+    plan(
+        Step::Experts(Experts { x: normed(WIDTH), rank, weights: rank, used, mixing, activation, gate, up, down, end }),
+        WIDTH,
+    )
 }
 
 fn attention(_: Format) -> Plan {

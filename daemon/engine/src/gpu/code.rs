@@ -132,7 +132,9 @@ impl<'a> Code<'a> {
                     "\n        find_norms<{width}, {size}, {lanes}, NORMS>(inverse + {place}, tokens, {epsilon}, \
                      [&](int i, int c) {{ const int t = first + i; return {inner}; }});"
                 );
-                let weight = weight.as_ref().map(|weight| format!(" * load_settled<{lanes}>({}, c % {size}u)", self.constant(weight)));
+                let weight = weight
+                    .as_ref()
+                    .map(|weight| format!(" * load_settled<{lanes}>({}, c % {size}u)", self.constant(weight)));
                 let inverse = format!("inverse[(t - first) * NORMS + {place} + c / {size}u]");
                 format!("[&](int c) {{ return {inner} * {inverse}{}; }}({column})", weight.unwrap_or_default())
             }

@@ -32,7 +32,13 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn new(device: &Device, description: u64, (format, width): (Format, usize), vocabulary: usize, patches: usize) -> Result<Delivery> {
+    pub fn new(
+        device: &Device,
+        description: u64,
+        (format, width): (Format, usize),
+        vocabulary: usize,
+        patches: usize,
+    ) -> Result<Delivery> {
         let source = |name, text: String| Source::new(name, format!("#include \"edges.cuh\"\n{text}"));
         let kernels = Kernels::new([
             source(
@@ -76,11 +82,19 @@ impl Delivery {
     pub fn set_rows<'a>(&mut self, pool: &hearth_cpu::Pool, tokens: usize, row: &(dyn Fn(usize) -> &'a [u8] + Sync)) {
         // SAFETY: no kernel is running.
         let rows = unsafe { &mut *self.rows.host() };
-        pool.rows(&mut rows[..tokens * self.row_bytes], self.row_bytes, &|token, to| to[..row(token).len()].copy_from_slice(row(token)));
+        pool.rows(&mut rows[..tokens * self.row_bytes], self.row_bytes, &|token, to| {
+            to[..row(token).len()].copy_from_slice(row(token))
+        });
     }
 
     /// Describes a step, and sets the addresses of that description in `bases`. The card must be idle.
-    pub fn describe(&mut self, orders: Orders, parts: &[Part], patches: impl FnOnce() -> Result<Vec<[u64; 2]>>, bases: &mut Bases) -> Result<()> {
+    pub fn describe(
+        &mut self,
+        orders: Orders,
+        parts: &[Part],
+        patches: impl FnOnce() -> Result<Vec<[u64; 2]>>,
+        bases: &mut Bases,
+    ) -> Result<()> {
         let tokens: usize = parts.iter().map(|part| part.tokens.len()).sum();
         let pages = |part: &Part| (part.start + part.tokens.len()).div_ceil(PAGE).min(part.pages.len());
         bases.orders = self.description;
@@ -94,7 +108,8 @@ impl Delivery {
         let mut first_row = 0;
         for part in parts {
             let (len, start) = (part.tokens.len() as i32, part.start as i32);
-            let described = hearth_gpu::Part { first_row, len, start, pad: 0, block: part.block.address(), pages: table };
+            let described =
+                hearth_gpu::Part { first_row, len, start, pad: 0, block: part.block.address(), pages: table };
             words.extend(bytemuck::cast::<_, [u64; 4]>(described));
             (first_row, table) = (first_row + len, table + 8 * pages(part) as u64);
         }
@@ -119,7 +134,12 @@ impl Delivery {
     pub fn begin(&self, frame: &Frame, rows: u64) -> Result<()> {
         let launch = Launch::new([frame.tokens + 8, 1, 1], THREADS);
         let (from, tokens) = (self.message.address(), frame.tokens as i32);
-        Ok(self.kernels.launch(frame.stream, 0, launch, &[&from, &self.description, &self.rows.address(), &rows, &tokens])?)
+        Ok(self.kernels.launch(
+            frame.stream,
+            0,
+            launch,
+            &[&from, &self.description, &self.rows.address(), &rows, &tokens],
+        )?)
     }
 
     /// Queues the step's last kernel.

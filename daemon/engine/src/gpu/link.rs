@@ -26,7 +26,15 @@ pub struct Link {
 impl Link {
     pub fn new(device: &Device, pins: Arc<Pins>, pool: Arc<Pool>) -> Result<Link> {
         let drained = (0..CHUNKS).map(|_| device.event()).collect::<Result<_, _>>()?;
-        Ok(Link { stream: device.stream()?, pins, pool, ring: device.alloc_host(CHUNKS * CHUNK)?, drained, chunk: 0, filled: 0 })
+        Ok(Link {
+            stream: device.stream()?,
+            pins,
+            pool,
+            ring: device.alloc_host(CHUNKS * CHUNK)?,
+            drained,
+            chunk: 0,
+            filled: 0,
+        })
     }
 
     pub fn stream(&self) -> &Stream {
@@ -69,7 +77,8 @@ impl Link {
         // SAFETY: the range lies in the ring, and no queued copy reads it.
         let room = unsafe { std::slice::from_raw_parts_mut(self.ring.host().cast::<u8>().add(start), len) };
         let whole = len / PIECE * PIECE;
-        self.pool.rows(&mut room[..whole], PIECE, &|index, piece| piece.copy_from_slice(&bytes[index * PIECE..][..PIECE]));
+        self.pool
+            .rows(&mut room[..whole], PIECE, &|index, piece| piece.copy_from_slice(&bytes[index * PIECE..][..PIECE]));
         room[whole..].copy_from_slice(&bytes[whole..len]);
         Ok(room)
     }

@@ -26,25 +26,35 @@ const SNAPSHOTS: usize = 8;
 
 impl Model {
     /// Dense weights are uploaded now, and so are the experts if all of them fit. `context` is lowered to what fits.
-    pub fn load(card: &Arc<Card>, pool: &Arc<Pool>, mappings: &[Bytes], placed: Placed, vocabulary: usize, context: &mut usize) -> Result<Model> {
+    pub fn load(
+        card: &Arc<Card>,
+        pool: &Arc<Pool>,
+        mappings: &[Bytes],
+        placed: Placed,
+        vocabulary: usize,
+        context: &mut usize,
+    ) -> Result<Model> {
         let (device, options, layers) = (&card.device, &card.options, &placed.lowering.layers);
         let sizes: Vec<usize> = layers.iter().flat_map(|layer| vec![layer.slot_bytes; layer.count()]).collect();
         let experts: usize = sizes.iter().sum();
         let dense = card.alloc(placed.lowering.dense.bytes)?;
 
         let available = card.available()?;
-        let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context)) + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
+        let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context))
+            + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
         let room = available.min(experts + ample) / ALIGN * ALIGN;
         *context = placed.context_in(room).min(*context);
         // A fixed placement lends nothing, so it keeps what the context does not need.
-        let for_experts = if options.fixed_placement { room.saturating_sub(placed.room_for(*context, 256)) } else { room };
+        let for_experts =
+            if options.fixed_placement { room.saturating_sub(placed.room_for(*context, 256)) } else { room };
         let most = options.resident_percent.map_or(sizes.len(), |percent| sizes.len() * usize::from(percent) / 100);
         let slots = Slots::new(&sizes, for_experts, most);
         let floor = if options.fixed_placement { for_experts.min(experts).next_multiple_of(ALIGN) } else { 0 };
         let arena = Arena::new(card.alloc(room)?, floor, device.stream()?);
 
         let patches = sizes.len() + 3 * layers.len();
-        let delivery = Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
+        let delivery =
+            Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
         device.compile(delivery.sources())?;
 
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
@@ -59,7 +69,8 @@ impl Model {
         cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
         // Where experts never have to leave the card, their RAM is better left to the system.
         if !cache.slots.all_fit() || room < experts + ample {
-            let wanted: Vec<&[u8]> = layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
+            let wanted: Vec<&[u8]> =
+                layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
             cache.link.set_pins(card.pins(mappings, &wanted));
         }
 

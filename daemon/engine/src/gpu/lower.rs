@@ -97,7 +97,16 @@ impl<'a> Lowering<'a> {
     pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
         let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
         let (input, output, lives) = (plan.input, plan.output, plan.lives());
-        let program = Program { tasks: vec![], sources: HashSet::new(), input, output, output_bytes: 4 * plan.widths[output], lives, sizes, state: [0; 2] };
+        let program = Program {
+            tasks: vec![],
+            sources: HashSet::new(),
+            input,
+            output,
+            output_bytes: 4 * plan.widths[output],
+            lives,
+            sizes,
+            state: [0; 2],
+        };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0 };
         for (index, step) in plan.steps.iter().enumerate() {
             writer.step = index;
@@ -272,10 +281,13 @@ impl Writer<'_, '_> {
 
     fn delta_rule(&mut self, step: &plan::DeltaRule) -> Result<()> {
         let plan::DeltaRule { q, k, v, log_decay, beta, head_size: size, epsilon, out } = *step;
-        let (shape, views) = (Delta { key_heads: k.width / size, heads: beta.width, size, epsilon }, [q, k, v, log_decay, beta]);
-        let rule = std::rc::Rc::new(DeltaRule::new(self.all.device.info(), shape, views.map(|view| self.columns(view)))?);
+        let (shape, views) =
+            (Delta { key_heads: k.width / size, heads: beta.width, size, epsilon }, [q, k, v, log_decay, beta]);
+        let rule =
+            std::rc::Rc::new(DeltaRule::new(self.all.device.info(), shape, views.map(|view| self.columns(view)))?);
         let (state_offset, sizer) = (self.state(1, rule.state_bytes()), rule.clone());
-        let scratch = (!self.dependent()).then(|| self.temporary(move |tokens, parts| sizer.scratch_bytes(tokens, parts)));
+        let scratch =
+            (!self.dependent()).then(|| self.temporary(move |tokens, parts| sizer.scratch_bytes(tokens, parts)));
         self.needs(rule.sources());
         self.push(move |frame| {
             let (rows, out) = (views.map(|view| frame.buffers[view.buffer]), frame.buffers[out]);

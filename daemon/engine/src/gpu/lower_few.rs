@@ -35,16 +35,21 @@ fn norm_bytes(norms: usize) -> usize {
 impl Writer<'_, '_> {
     /// The most warps whose block fits, by the shared memory that it takes with so many.
     fn warps(&self, shared: impl Fn(usize) -> usize) -> Option<usize> {
-        [16, 8, 4].into_iter().filter(|&w| w <= super::knob("WARPS", 16.0) as usize).find(|&warps| shared(warps) <= self.all.device.info().capabilities.shared_per_block)
+        [16, 8, 4]
+            .into_iter()
+            .filter(|&w| w <= super::knob("WARPS", 16.0) as usize)
+            .find(|&warps| shared(warps) <= self.all.device.info().capabilities.shared_per_block)
     }
 
     pub fn few_products(&mut self, x: &Expr, products: &[(Matrix, End)], most: usize) -> Result<()> {
         let info = self.all.device.info();
         let shapes: Vec<MatrixShape> = products.iter().map(|(matrix, _)| shape_of(matrix)).collect();
-        let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms)).map(|(&shape, rows)| RowTile::new(info, shape, rows));
+        let tiles =
+            shapes.iter().zip(rows_per_block(&shapes, info.sms)).map(|(&shape, rows)| RowTile::new(info, shape, rows));
         let mut tiles = tiles.collect::<Result<Vec<_>, _>>()?;
         // Beyond the size of L2, early bytes would be gone before their use.
-        let fits_l2 = products.iter().map(|(matrix, _)| matrix.data.len()).sum::<usize>() <= (super::knob("L2", 32.0) as usize) << 20;
+        let fits_l2 = products.iter().map(|(matrix, _)| matrix.data.len()).sum::<usize>()
+            <= (super::knob("L2", 32.0) as usize) << 20;
         tiles.iter_mut().for_each(|tile| tile.prefetch &= fits_l2);
 
         let norms = x.norms();
@@ -52,8 +57,10 @@ impl Writer<'_, '_> {
             let own = tiles.iter().map(|tile| tile.ring_bytes(warps) + tile.input_bytes(tokens));
             own.max().unwrap_or(0) + norm_bytes(tokens * norms)
         };
-        let fitting = [most, most.div_ceil(2), 1].into_iter().find_map(|t| Some((self.warps(|warps| shared(warps, t))?, t)));
-        let (warps, tokens) = fitting.ok_or_else(|| Error::Unsupported(format!("a product with rows of {}", x.width)))?;
+        let fitting =
+            [most, most.div_ceil(2), 1].into_iter().find_map(|t| Some((self.warps(|warps| shared(warps, t))?, t)));
+        let (warps, tokens) =
+            fitting.ok_or_else(|| Error::Unsupported(format!("a product with rows of {}", x.width)))?;
 
         let mut code = self.code();
         let (row, mut body, mut blocks) = (code.row(x), String::new(), 0);
@@ -134,9 +141,12 @@ impl Writer<'_, '_> {
                 format!("(const float*){} + blockIdx.y * {} + {}", code.argument(rows), columns.stride, columns.start)
             });
             let (directory, x) = (code.argument(directory), code.row(&step.x));
-            format!("experts_up<Shape>(n + blockIdx.x, (const Directory<{count}>*){directory}, {io}, {rank}, {weights}, {x});")
+            format!(
+                "experts_up<Shape>(n + blockIdx.x, (const Directory<{count}>*){directory}, {io}, {rank}, {weights}, {x});"
+            )
         });
-        let down_kernel = kernel("experts_end", &|code, io| format!("experts_down<Shape>({io}, {});", code.end(&step.end)));
+        let down_kernel =
+            kernel("experts_end", &|code, io| format!("experts_down<Shape>({io}, {});", code.end(&step.end)));
 
         // Products that only the end needs, as of a shared expert, run while the CPU is at work.
         let before = self.step.checked_sub(1).map(|before| &self.plan.steps[before]);

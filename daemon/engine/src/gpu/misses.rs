@@ -62,7 +62,11 @@ impl Misses {
         routes.clear();
         for (token, post) in (0..).zip(posts) {
             let own = (0..used).filter(|choice| post.on_cpu >> choice & 1 == 1);
-            routes.extend(own.map(|choice| Route { token, expert: post.experts[choice].into(), factor: post.factors[choice] }));
+            routes.extend(own.map(|choice| Route {
+                token,
+                expert: post.experts[choice].into(),
+                factor: post.factors[choice],
+            }));
         }
         if !routes.is_empty() {
             let started = Instant::now();
@@ -92,7 +96,8 @@ impl Misses {
     pub fn split_pass(&mut self, layer: &Layer, pins: &Pins, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
         let (places, pairs) = (self.mailbox.places, tokens * layer.used);
         // SAFETY: the card is idle, and the two views lie apart.
-        let (ids, factors) = unsafe { (self.mailbox.view::<u32>(places.ids, pairs), self.mailbox.view(places.factors, pairs)) };
+        let (ids, factors) =
+            unsafe { (self.mailbox.view::<u32>(places.ids, pairs), self.mailbox.view(places.factors, pairs)) };
         let mut counts = vec![0; layer.count()];
         ids.iter().for_each(|&expert| counts[expert as usize] += 1);
         absent.retain(|&expert| counts[expert] > 0);
@@ -102,7 +107,8 @@ impl Misses {
         let copying = if layer.stacks.iter().all(|stack| pins.cover(&stack.data)) { 0.0 } else { 1.0 };
         let (mut on_cpu, mut busy) = (vec![false; layer.count()], 0.0);
         while let Some(&expert) = absent.last() {
-            let time = |busy: f64, sent: usize| ((busy + copying * sent as f64) * self.cpu[1]).max(sent as f64 * self.link);
+            let time =
+                |busy: f64, sent: usize| ((busy + copying * sent as f64) * self.cpu[1]).max(sent as f64 * self.link);
             if time(busy + work(counts[expert]), absent.len() - 1) > time(busy, absent.len()) && busy > 0.0 {
                 break;
             }
@@ -110,7 +116,11 @@ impl Misses {
             absent.pop();
         }
         let pairs = (0..pairs).filter(|&pair| on_cpu[ids[pair] as usize]);
-        let route = |pair: usize| Route { token: (pair / layer.used) as u32, expert: ids[pair], factor: std::mem::take(&mut factors[pair]) };
+        let route = |pair: usize| Route {
+            token: (pair / layer.used) as u32,
+            expert: ids[pair],
+            factor: std::mem::take(&mut factors[pair]),
+        };
         pairs.map(route).collect()
     }
 

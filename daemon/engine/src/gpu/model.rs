@@ -74,7 +74,14 @@ impl Model {
     }
 
     /// Queues the head on the rows that the body for a few tokens leaves.
-    fn head(stream: &Stream, program: &Program, buffers: &[u64], delivery: &Delivery, bases: Bases, tokens: usize) -> Result<()> {
+    fn head(
+        stream: &Stream,
+        program: &Program,
+        buffers: &[u64],
+        delivery: &Delivery,
+        bases: Bases,
+        tokens: usize,
+    ) -> Result<()> {
         let frame = Frame { stream, bases, buffers, tokens, parts: 0 };
         program.tasks.iter().try_for_each(|task| task.queue(&frame))?;
         delivery.publish(&frame, buffers[program.output])
@@ -94,7 +101,11 @@ impl Model {
 
         if ticket == 0 || self.flags && waiter.cache.all_pinned() {
             if !self.graphs.contains_key(&(tokens, parts.len())) {
-                let all = || begin().and_then(|()| body.tasks.iter().try_for_each(|task| task.queue(&frame))).and_then(|()| end());
+                let all = || {
+                    begin()
+                        .and_then(|()| body.tasks.iter().try_for_each(|task| task.queue(&frame)))
+                        .and_then(|()| end())
+                };
                 self.graphs.insert((tokens, parts.len()), stream.capture(all)?);
             }
             stream.replay(&self.graphs[&(tokens, parts.len())])?;
@@ -124,7 +135,9 @@ impl Model {
         stream.sync()?;
         if (0..cache.layers.len()).filter(|&layer| misses.mailbox.was_late(layer)).count() > 0 {
             self.flags = false;
-            return Err(Error::Unfit("the GPU gave up waiting for the CPU's experts; from now on it will not have to wait".into()));
+            return Err(Error::Unfit(
+                "the GPU gave up waiting for the CPU's experts; from now on it will not have to wait".into(),
+            ));
         }
         Ok(())
     }
@@ -227,7 +240,11 @@ impl Model {
             state_bytes: cache.arena.ledger().leased(),
             pinned_bytes: cache.link.pins().pinned_bytes(),
             host_driven: !(cache.slots.all_resident() || self.flags && cache.all_pinned()),
-            residency: cache.layers.iter().map(|layer| (layer.first..).take(layer.count()).map(mark).collect()).collect(),
+            residency: cache
+                .layers
+                .iter()
+                .map(|layer| (layer.first..).take(layer.count()).map(mark).collect())
+                .collect(),
             hits,
             cpu_misses,
             link_misses,
@@ -266,11 +283,13 @@ impl Waiter<'_> {
             if self.posts.len() == self.tokens {
                 break;
             }
-            if !self.cache.admit(super::knob("DEPTH", 3.0) as usize)? {
-                std::hint::spin_loop();
-            }
+            self.cache.admit(super::knob("DEPTH", 3.0) as usize)?;
+            std::hint::spin_loop();
             // A faulty kernel shows here, as an error or as a step that ended without posting.
-            if spin % (1 << 16) == 0 && self.stream.is_done()? && self.misses.mailbox.post(layer, self.tokens - 1, self.ticket).is_none() {
+            if spin % (1 << 16) == 0
+                && self.stream.is_done()?
+                && self.misses.mailbox.post(layer, self.tokens - 1, self.ticket).is_none()
+            {
                 return Err(Error::Lost("a step ended without routing its tokens".into()));
             }
         }

@@ -41,7 +41,13 @@ impl Writer<'_, '_> {
             let weights = self.all.dense.place(&matrix.data);
             self.needs(gemm.sources());
             self.push(move |frame| {
-                Ok(gemm.launch(frame.stream, frame.get(weights), frame.get(x), frame.tokens, &[&frame.args(&operands)])?)
+                Ok(gemm.launch(
+                    frame.stream,
+                    frame.get(weights),
+                    frame.get(x),
+                    frame.tokens,
+                    &[&frame.args(&operands)],
+                )?)
             });
         }
         Ok(())
@@ -79,9 +85,12 @@ impl Writer<'_, '_> {
         let [pairs, all, kept, from_cpu] =
             [pairs, factors, Operand::Mail(places.factors), Operand::Mail(places.from_cpu)].map(|o| code.argument(o));
         let end = code.end(&step.end);
-        let body = format!("sum_pairs<{width}, {used}>({pairs}, (const float*)(n ? {kept} : {all}), n ? {from_cpu} : 0, {end});");
+        let body = format!(
+            "sum_pairs<{width}, {used}>({pairs}, (const float*)(n ? {kept} : {all}), n ? {from_cpu} : 0, {end});"
+        );
         let kernel = code.kernel("experts_sum", "row.cuh", &ROW_THREADS.to_string(), &body);
-        let (sum, [rank, weights]) = (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
+        let (sum, [rank, weights]) =
+            (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
         let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, to_cpu, sum };
         self.program.tasks.push(Task::Experts(Box::new(experts)));
         Ok(())
@@ -122,11 +131,19 @@ impl Staging {
     }
 
     /// Sends `experts` of `layer` through the ring, and has `multiply` queued on each group's table.
-    fn send(&mut self, frame: &Frame, cache: &mut Cache, layer: usize, experts: &[usize], multiply: &dyn Fn(u64) -> Result<()>) -> Result<()> {
+    fn send(
+        &mut self,
+        frame: &Frame,
+        cache: &mut Cache,
+        layer: usize,
+        experts: &[usize],
+        multiply: &dyn Fn(u64) -> Result<()>,
+    ) -> Result<()> {
         let (layer, link) = (&cache.layers[layer], &mut cache.link);
         let groups = experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes);
         for group in experts.chunks(experts.len().div_ceil(groups.max(1)).max(1)) {
-            let ([filled, read], start) = (&self.groups[self.next], self.lease.address() + (self.next * self.group_bytes) as u64);
+            let ([filled, read], start) =
+                (&self.groups[self.next], self.lease.address() + (self.next * self.group_bytes) as u64);
             self.next = (self.next + 1) % self.groups.len();
             link.stream().wait_for(read)?;
             let mut table = vec![0u64; layer.count()];
@@ -146,7 +163,13 @@ impl Staging {
 
 impl PassExperts {
     /// `staging` is needed unless all experts are resident.
-    pub fn run(&self, frame: &Frame, cache: &mut Cache, misses: &mut Misses, staging: Option<&mut Staging>) -> Result<()> {
+    pub fn run(
+        &self,
+        frame: &Frame,
+        cache: &mut Cache,
+        misses: &mut Misses,
+        staging: Option<&mut Staging>,
+    ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
         let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch };
         let multiply = |table: u64| Ok(self.experts.multiply(frame.stream, &routing, table, x, pairs)?);

@@ -41,10 +41,18 @@ pub struct Pins {
 impl Pins {
     /// Starts to pin at most `limit` bytes: the parts of `mappings` that hold any of `wanted`.
     pub fn start(device: &Device, mappings: &[Bytes], wanted: &[&[u8]], limit: usize) -> Pins {
-        let cut = |all: &Bytes| Vec::from_iter((0..all.len()).step_by(STEP).map(|at| all.slice(at..all.len().min(at + STEP))));
-        let needed = |step: &Bytes| wanted.iter().map(|w| span(w)).any(|w| w.start < span(step).end && span(step).start < w.end);
+        let cut = |all: &Bytes| {
+            Vec::from_iter((0..all.len()).step_by(STEP).map(|at| all.slice(at..all.len().min(at + STEP))))
+        };
+        let needed =
+            |step: &Bytes| wanted.iter().map(|w| span(w)).any(|w| w.start < span(step).end && span(step).start < w.end);
         let mut planned = 0;
-        let allowed = |step: &Bytes| planned + step.len() <= limit && { planned += step.len(); true };
+        let allowed = |step: &Bytes| {
+            planned + step.len() <= limit && {
+                planned += step.len();
+                true
+            }
+        };
         let steps = mappings.iter().flat_map(cut).filter(needed).take_while(allowed);
         let mut steps: Vec<Step> = steps.map(|bytes| Step { pin: OnceLock::new(), bytes }).collect();
         steps.sort_by_key(|step| step.span().start);

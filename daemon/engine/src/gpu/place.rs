@@ -45,10 +45,14 @@ impl<'a> Placed<'a> {
         if fits(&whole) {
             return Ok(whole);
         }
-        let first = cuts.partition_point(|&cut| !Placed::from(card, graph, &cuts, cut).is_ok_and(|placed| fits(&placed)));
+        let first =
+            cuts.partition_point(|&cut| !Placed::from(card, graph, &cuts, cut).is_ok_and(|placed| fits(&placed)));
         match cuts.get(first) {
             Some(&cut) => Placed::from(card, graph, &cuts, cut),
-            None => Err(Error::Unfit(format!("not even the model's head fits in the {} MiB that are left", available >> 20))),
+            None => Err(Error::Unfit(format!(
+                "not even the model's head fits in the {} MiB that are left",
+                available >> 20
+            ))),
         }
     }
 
@@ -89,6 +93,9 @@ impl<'a> Placed<'a> {
 
     /// The longest sequence that an arena of this size can hold.
     pub(super) fn context_in(&self, arena: usize) -> usize {
-        arena.saturating_sub(self.room_for(0, SHORTEST_PASS)).checked_div(self.pass.state[0]).map_or(usize::MAX, |pages| pages * PAGE)
+        arena
+            .saturating_sub(self.room_for(0, SHORTEST_PASS))
+            .checked_div(self.pass.state[0])
+            .map_or(usize::MAX, |pages| pages * PAGE)
     }
 }

@@ -128,7 +128,15 @@ impl Slots {
 
     /// Whether an expert that missed is worth its bytes on the link.
     pub fn deserves_slot(&self, expert: Expert) -> bool {
-        self.score(expert) > self.classes[self.class_of[expert]].bar + crate::gpu::knob("MARGIN", 0.5)
+        let bar = self.classes[self.class_of[expert]].bar + crate::gpu::knob("MARGIN", 0.5);
+        self.places[expert] == Place::Absent && self.score(expert) > bar
+    }
+
+    /// The index of the best of `experts` that could have a slot now.
+    pub fn most_urgent(&self, experts: &[Expert]) -> Option<usize> {
+        let possible =
+            (0..experts.len()).filter(|&index| !self.classes[self.class_of[experts[index]]].empty.is_empty());
+        possible.max_by(|&a, &b| self.score(experts[a]).total_cmp(&self.score(experts[b])))
     }
 
     /// Gives an absent expert an empty slot, if there is one, and returns its offset.

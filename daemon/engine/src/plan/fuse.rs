@@ -179,7 +179,13 @@ impl Planner<'_> {
                     Some(divisors) => with.frequencies.iter().zip(&*divisors).map(|(f, divisor)| f / divisor).collect(),
                     None => with.frequencies.as_slice().into(),
                 };
-                Term::Rope { x, head_size: with.head_size, pairing: with.pairing, frequencies, amplitude: with.amplitude }
+                Term::Rope {
+                    x,
+                    head_size: with.head_size,
+                    pairing: with.pairing,
+                    frequencies,
+                    amplitude: with.amplitude,
+                }
             }
             _ => unreachable!("not an op on one row"),
         };

@@ -79,7 +79,7 @@ impl Worker {
             if !self.ended.is_empty() || self.is_idle() || self.published.elapsed() > STATUS_AGE {
                 self.publish(None);
             }
-            if self.is_idle() && self.deadline.is_none() {
+            if self.is_idle() && self.deadline.is_none() && !self.tidy() {
                 self.sleep(&inbox);
             }
             inbox.try_iter().for_each(|command| self.obey(command));
@@ -133,6 +133,11 @@ impl Worker {
 
     fn is_idle(&self) -> bool {
         self.queue.is_empty() && self.residents.iter().all(|resident| resident.sequences.is_empty())
+    }
+
+    /// Fills the expert caches a little. Returns whether there is more to do; a failure shows at the next step.
+    fn tidy(&mut self) -> bool {
+        self.residents.iter_mut().any(|resident| resident.runner.tidy().unwrap_or(false))
     }
 
     fn sleep(&mut self, inbox: &mpsc::Receiver<Command>) {
