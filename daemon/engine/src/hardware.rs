@@ -1,8 +1,5 @@
 //! What this PC has, and whether the kernels compute correctly on it.
 
-use std::fs;
-use std::path::Path;
-
 use hearth_gpu::Device;
 use hearth_models::Memory;
 pub use hearth_quant::Check;
@@ -24,7 +21,11 @@ impl Hardware {
         let device = settings.machine().open_card();
         let total = device.iter().flatten().flat_map(Device::memory).map(|memory| memory.total).sum::<usize>();
         let vram = settings.vram_mib.map_or(total, |mib| total.min(mib.saturating_mul(1 << 20)));
-        Hardware { cpu: hearth_cpu::describe(), memory: Memory { ram: ram(), vram: vram as u64 }, device }
+        Hardware {
+            cpu: hearth_cpu::describe(),
+            memory: Memory { ram: crate::ram::measure().total as u64, vram: vram as u64 },
+            device,
+        }
     }
 
     /// The card, if there is one, or why it cannot be used.
@@ -40,17 +41,7 @@ impl Hardware {
 
     /// Compiles every GPU kernel and runs it against the reference. Empty without a card.
     pub fn check_gpu(&self) -> Vec<Check> {
-        self.device.iter().flatten().flat_map(hearth_gpu::check).collect()
+        let all = |device| [hearth_gpu::check(device), crate::check_fused(device, hearth_quant::Format::ALL)];
+        self.device.iter().flatten().flat_map(all).flatten().collect()
     }
-}
-
-/// All RAM in bytes, or the limit of a control group that holds this process if that is less; 0 where it is unknown.
-fn ram() -> u64 {
-    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let (info, groups) = (read("/proc/meminfo".as_ref()), read("/proc/self/cgroup".as_ref()));
-    let total =
-        info.lines().find_map(|line| line.strip_prefix("MemTotal:")?.trim_matches([' ', 'k', 'B']).parse().ok());
-    let group = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let limit = |group| read(&Path::new("/sys/fs/cgroup").join(group).join("memory.max")).trim().parse().ok();
-    Path::new(group).ancestors().filter_map(limit).chain(total.map(|kib: u64| kib << 10)).min().unwrap_or(0)
 }

@@ -2,8 +2,8 @@
 
 mod compiler;
 mod cpu;
-mod hardware;
 mod gpu;
+mod hardware;
 mod logits;
 mod machine;
 pub mod plan;
@@ -13,8 +13,8 @@ mod serve;
 pub mod state;
 mod status;
 
-pub use hardware::{Check, Hardware};
 pub use gpu::check as check_fused;
+pub use hardware::{Check, Hardware};
 pub use logits::{Logits, RUN, Row};
 pub use machine::{GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};
