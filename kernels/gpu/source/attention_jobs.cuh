@@ -73,7 +73,7 @@ template <class S> struct AttentionJob {
 
 // Merges the partial results of split units. WAYS neighbouring lanes share four values of a row, and take turns at the splits.
 template <class S> DEVICE void merge(const AttentionArgs& args) {
-    constexpr u32 QUADS = S::SIZE / 4, WAYS = S::MERGE_WAYS, BATCH = 8;
+    constexpr u32 QUADS = S::SIZE / 4, WAYS = S::MERGE_WAYS, BATCH = S::MERGE_BATCH;
     dependent_release();
     u32 thread = blockIdx.x * blockDim.x + threadIdx.x, way = thread % WAYS;
     u32 quad = thread / WAYS % QUADS, row = thread / WAYS / QUADS;

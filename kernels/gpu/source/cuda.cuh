@@ -186,6 +186,38 @@ DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory");
 template <int PENDING = 0> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #endif
 
+#if HAS_BULK_COPY
+// Copies of any multiple of 16 bytes from global to shared memory, which cost one thread one instruction. They report to a
+// `ticket` in shared memory, in rounds of `copies` copies. A barrier must come between this call and the first copy.
+DEVICE void bulk_prepare(u64* ticket, u32 copies) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(ticket)), "r"(copies)
+                 : "memory");
+}
+
+// A copy of no bytes counts too.
+DEVICE void bulk_copy(u64* ticket, void* to, const void* from, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(ticket)), "r"(bytes) : "memory");
+    if (!bytes) return;
+#if __CUDA_ARCH__ >= 1000
+#define BULK_TARGET "cta"
+#else
+#define BULK_TARGET "cluster"
+#endif
+    asm volatile("cp.async.bulk.shared::" BULK_TARGET ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(ticket))
+                 : "memory");
+}
+
+// Waits for the bytes of a round, counted from 0. The next round must not begin until every waiter has returned.
+DEVICE void bulk_wait(u64* ticket, u32 round) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+                     shared_address(ticket)),
+                 "r"(round % 2)
+                 : "memory");
+}
+#endif
+
+// Fetches the 128-byte line around `p`.
 DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // The same for a range, whose start and size are multiples of 16. Cards whose kernels do not overlap have no use for it.
@@ -195,11 +227,11 @@ DEVICE void prefetch_l2(const void* p, u32 bytes) {
 #endif
 }
 
-// Loads 16 bytes that no kernel changes and this block reads once, such as weights. The load stays where it is written,
-// so one that stands before `dependent_wait` is issued before it.
+// Loads 16 bytes that this block reads once, such as weights. Like a plain load, it can be issued before `dependent_wait`,
+// whereas the compiler moves loads through `__ldg` or a `const __restrict__` pointer behind that.
 DEVICE uint4 load_streaming(const uint4* p) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(p));
     return v;

@@ -13,6 +13,15 @@ const MAX_DEPTH: usize = 131_072 + MAX_TOKENS;
 /// Sequences, new tokens in each, and the depth before them.
 type Step = (usize, usize, usize);
 
+pub fn knobs(device: &Device) -> Result<()> {
+    let cases =
+        Vec::from_iter([4, 12].into_iter().flat_map(|knobs| hearth_gpu::attention::cases_with(device.info(), knobs)));
+    let (passed, failed): (Vec<_>, Vec<_>) =
+        hearth_gpu::check::run(device, &cases).into_iter().partition(|check| check.passed());
+    println!("{} passed, failed: {failed:?}", passed.len());
+    Ok(())
+}
+
 pub fn read(device: &Device) -> Result<()> {
     let steps = [
         (1, 64, 0),
@@ -25,19 +34,19 @@ pub fn read(device: &Device) -> Result<()> {
     ];
     let main = |knobs| Tile { knobs, ..Tile::new(4, 2, 2, 64, 1) };
     let simple = |keys, knobs| Tile { knobs, ..Tile::new(8, 1, 1, keys, 1) };
+    let small = |knobs| Tile { knobs, ..Tile::new(2, 2, 2, 32, 2) };
     let rivals = [
-        main(1),
-        main(2),
-        main(4),
-        main(6),
-        main(16),
-        simple(64, 0),
-        simple(64, 1),
-        simple(32, 0),
-        simple(32, 1),
-        Tile::new(2, 2, 2, 32, 2),
-        Tile::new(4, 1, 1, 32, 1),
-    ];
+        [2, 16, 32, 48, 33, 34, 8, 40, 42, 4, 5, 12, 13, 132, 140, 0].map(main).to_vec(),
+        vec![
+            simple(64, 4),
+            simple(64, 12),
+            simple(32, 32),
+            simple(32, 4),
+            small(4),
+            Tile { knobs: 12, ..Tile::new(4, 2, 2, 32, 1) },
+        ],
+    ]
+    .concat();
     println!("us and TFLOP/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 2, |(_, len, start)| {
         (len * (2 * start + len + 1) * 2 * SHAPE.heads * SHAPE.size) as f64 / 1e6
@@ -56,17 +65,23 @@ pub fn write(device: &Device) -> Result<()> {
         (1, 8, 32_768),
     ];
     let main = |knobs| Tile { knobs, ..Tile::new(1, 4, 1, 64, 2) };
+    let one = |knobs| Tile { knobs, ..Tile::new(1, 4, 1, 64, 1) };
+    let wide = |knobs| Tile { knobs, ..Tile::new(1, 8, 1, 128, 1) };
+    let tall = |teams, blocks, knobs| Tile { knobs, ..Tile::new(teams, 4, 2, 64, blocks) };
     let rivals = [
-        main(8),
-        main(16),
-        main(32),
         main(64),
-        Tile::new(1, 4, 1, 64, 1),
-        Tile { knobs: 24, ..Tile::new(1, 4, 1, 64, 1) },
-        Tile::new(1, 4, 1, 64, 3),
-        Tile::new(1, 2, 1, 32, 4),
-        Tile::new(1, 8, 1, 128, 1),
-        Tile::new(2, 4, 2, 64, 1),
+        main(4),
+        main(68),
+        one(0),
+        one(4),
+        one(8),
+        one(12),
+        wide(4),
+        tall(1, 1, 4),
+        tall(1, 2, 4),
+        tall(1, 1, 12),
+        tall(2, 1, 4),
+        tall(2, 1, 12),
     ];
     println!("us and GB/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 4 * LAYERS, |(count, _, start)| {

@@ -24,6 +24,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("check-ampere", |device| check(&device.limited_to(Capabilities::AMPERE))),
     ("check-turing", |device| check(&device.limited_to(Capabilities::TURING))),
     ("launch", launch::chains),
+    ("attention-knobs", attention::knobs),
     ("attention-read", attention::read),
     ("attention-write", attention::write),
     ("mix", mix::run),

@@ -19,6 +19,11 @@ struct Step {
 }
 
 pub(crate) fn cases(info: &Info) -> Vec<Case> {
+    cases_with(info, 0)
+}
+
+/// The cases with choices that are still being measured.
+pub fn cases_with(info: &Info, knobs: usize) -> Vec<Case> {
     let step = |heads, kv_heads, size, parts| Step {
         shape: Shape { heads, kv_heads, size },
         parts,
@@ -46,6 +51,8 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         let Step { shape: shape @ Shape { heads, kv_heads, size }, parts, window, .. } = step;
         let rows = parts.iter().map(|(_, len)| (len - 1) * shape.group()).sum::<usize>() + shape.group();
         let tile = Tile::choose(size, rows, &info.capabilities).expect("every device has a tile for these shapes");
+        let tile = Tile { knobs, ..tile };
+        let tile = if tile.fits(size, &info.capabilities) { tile } else { Tile { knobs: 4, ..tile } };
         let window = window.map(|window| format!(", window {window}, sinks")).unwrap_or_default();
         let name = format!("attention, {heads}/{kv_heads} heads of {size}, parts {parts:?}{window}");
         Case::new(name, Plan::new(info, shape, tile).sources(), move |stream| step.run(stream, tile))

@@ -5,6 +5,7 @@ mod tile;
 
 use bytemuck::NoUninit;
 pub(crate) use cases::cases;
+pub use cases::cases_with;
 use hearth_quant::Heads;
 pub use tile::Tile;
 
@@ -155,7 +156,9 @@ impl Attention {
         let Variant { plan, attend, merge } = &self.variants[self.variant_for(call.tokens - other_parts)];
         let (tile, shape) = (plan.tile, self.shape);
         let rows = call.tokens * shape.group();
-        let units = (rows.div_ceil(tile.rows()) + other_parts) * shape.kv_heads;
+        let row_tiles =
+            (rows.div_ceil(tile.rows()) + other_parts).min(call.tokens * shape.group().div_ceil(tile.rows()));
+        let units = row_tiles * shape.kv_heads;
         let budget = plan.budget(units % plan.wave);
         let args = Args {
             parts: call.parts,
@@ -208,14 +211,17 @@ impl Plan {
 
     /// Few rows in many splits need many threads for a value.
     fn merge_ways(&self) -> usize {
-        if self.tile.is_small() { if self.tile.knobs & 64 > 0 { 8 } else { 16 } } else { 1 }
+        if self.tile.is_small() { if self.tile.knobs & 64 > 0 { 16 } else { 8 } } else { 1 }
     }
 
     fn sources(&self) -> [Source; 2] {
         let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
         let Tile { teams, team, bands, keys, blocks, knobs } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
-        let (ways, min_tiles) = (self.merge_ways(), if small { 1 + knobs / 32 % 2 } else { 256 / keys });
+        let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
+        let (swizzled, bulk, stages) = (tile.is_swizzled(size), tile.is_bulk(), tile.stages());
+        // All of a thread's loads at once, where registers allow.
+        let batch = (self.wave / kv_heads).div_ceil(ways).clamp(1, if small { 17 } else { 8 });
         let source = |name: &str, header: &str, bounds: String| {
             let text = format!(
                 "#include \"{header}\"
@@ -223,6 +229,7 @@ impl Plan {
                     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, ROWS = {rows}, KEYS = {keys};
                     static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, SHARED = {shared};
                     static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, READS_AHEAD = {small}, KNOBS = {knobs};
+                    static constexpr int SWIZZLED = {swizzled}, BULK = {bulk}, STAGES = {stages}, MERGE_BATCH = {batch};
                 }};
                 KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"
             );

@@ -70,8 +70,21 @@ impl Tile {
 
     /// Bytes of shared memory. The kernel asserts that it agrees.
     pub(super) fn shared(&self, size: usize) -> usize {
-        let padding = if size >= 64 && size.is_power_of_two() { 0 } else { 16 };
+        let gaps = if self.is_swizzled(size) { 0 } else { 128 };
+        let rows = |count: usize| count * 2 * size + gaps;
         let posts = if self.team > 1 { 2 * self.rows() * (2 * self.keys + 4 * self.team) } else { 0 };
-        (self.rows() + 2 * self.keys) * (2 * size + padding) + posts
+        rows(self.rows()) + 2 * self.stages() * rows(self.keys) + posts + if self.is_bulk() { 32 } else { 0 }
+    }
+
+    pub(super) fn is_swizzled(&self, size: usize) -> bool {
+        size >= 64 && size.is_power_of_two() && self.knobs & 6 == 0
+    }
+
+    pub(super) fn is_bulk(&self) -> bool {
+        self.knobs & 4 > 0
+    }
+
+    pub(super) fn stages(&self) -> usize {
+        1 + self.knobs / 8 % 2
     }
 }
