@@ -122,6 +122,7 @@ class Daemon:
         self.models_dir.mkdir(parents=True)
         self.config.parent.mkdir(parents=True)
         self.config.write_text(config)
+        (home / "log").touch()
         if isinstance(models, Mapping):
             files = {f"{name}.gguf": path for name, path in models.items()}
         else:

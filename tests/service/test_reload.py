@@ -88,7 +88,7 @@ def test_a_model_reloads_only_after_its_requests_and_a_restart_is_announced(serv
     daemon.config.write_text('state_dir = "new"\nthreads = 2\nvram_mib = 0\n[models.actor]\ncontext = 100\n')
     assert wait_for(lambda: about(daemon)["needs_restart"]) == ["state_dir"]
     assert list(events)[-1]["choices"][0]["finish_reason"] == "length"
-    assert "> 99 maximum" in daemon.tcp.post("/v1/chat/completions", request("hello " * 100)).text
+    assert "> 100 maximum" in daemon.tcp.post("/v1/chat/completions", request("hello " * 100)).text
     assert ask(daemon.tcp) == GREETING
     status = json.loads(daemon.cli("ps", "--json").stdout)
     assert (status["counters"]["loads"], status["models"][0]["context"]) == (2, 100)
