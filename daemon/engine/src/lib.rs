@@ -1,5 +1,6 @@
 //! Tokens in, tokens out.
 
+mod bench;
 mod compiler;
 mod cpu;
 mod gpu;
@@ -13,6 +14,7 @@ mod serve;
 pub mod state;
 mod status;
 
+pub use bench::{Depth, Report, Share, bench};
 pub use gpu::check as check_fused;
 pub use hardware::{Check, Hardware};
 pub use logits::{Logits, RUN, Row};

@@ -9,7 +9,7 @@ use crate::cpu::Segment;
 use crate::gpu;
 use crate::logits::{Logits, RUN, maximum};
 use crate::machine::Machine;
-use crate::plan::{Checked, Invalid};
+use crate::plan::{Checked, Cost, Invalid};
 use crate::state::{Kind, PAGE, Part, Region};
 use crate::status::Placement;
 
@@ -148,6 +148,30 @@ impl Runner {
                 Ok(Logits { vocabulary: table.rows, values, maxima })
             }
         }
+    }
+
+    /// Runs one step, and gives the seconds of each piece of work in it.
+    pub fn profile(&mut self, parts: &mut [Part]) -> Result<Vec<(Cost, f64)>> {
+        self.first_layers.iter_mut().for_each(|layers| layers.timings = Some(vec![]));
+        match &mut self.rest {
+            Rest::Cpu(head, _) => head.timings = Some(vec![]),
+            Rest::Card(model) => model.start_timing()?,
+        }
+        let outcome = self.run(parts).map(drop);
+        let mut timings = self.first_layers.as_mut().and_then(|layers| layers.timings.take()).unwrap_or_default();
+        match &mut self.rest {
+            Rest::Cpu(head, _) => {
+                let of_head = |(cost, seconds)| (Cost { kind: Cost::HEAD, ..cost }, seconds);
+                timings.extend(head.timings.take().into_iter().flatten().map(of_head));
+            }
+            Rest::Card(model) => timings.extend(model.timings()?),
+        }
+        outcome.map(|()| timings)
+    }
+
+    /// Measures the bytes a second that the card's memory moves.
+    pub fn card_bandwidth(&mut self) -> Result<Option<f64>> {
+        self.card_mut().map(gpu::Model::bandwidth).transpose()
     }
 
     /// New state. A block starts as that of an empty sequence.

@@ -5,12 +5,13 @@ mod steps;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hearth_cpu::{Kernels, Pool, Scratch};
 use hearth_quant::Route;
 use rows::{Rows, Turns};
 
-use crate::plan::{Plan, Step, Vector};
+use crate::plan::{Cost, Plan, Step, Vector};
 use crate::state::{PAGE, Part};
 
 /// A plan that is ready to run. Its state lies at the start of each region's part in RAM.
@@ -25,6 +26,8 @@ pub struct Segment {
     buffers: Scratch,
     turns: Turns,
     work: Work,
+    /// While there is a list, each step adds its time to it.
+    pub timings: Option<Vec<(Cost, f64)>>,
 }
 
 /// What steps work with.
@@ -55,7 +58,7 @@ impl Segment {
         }
         let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
         let (layout, turns) = (plan.layout(), Turns::new(&plan));
-        Segment { plan, layout, state, page_bytes, block_bytes, buffers: Scratch::default(), turns, work }
+        Segment { plan, layout, state, page_bytes, block_bytes, buffers: Scratch::default(), turns, work, timings: None }
     }
 
     /// Bytes of RAM that it needs in each page.
@@ -80,7 +83,9 @@ impl Segment {
             let (outs, rest) = carve(buffers, step.writes().into_iter().map(place).collect());
             let rows =
                 Rows { level: work.pool.level(), tokens, offsets, widths: &plan.widths, rest, turns: &self.turns };
+            let started = Instant::now();
             work.run(step, &rows, parts, state.clone(), outs);
+            self.timings.iter_mut().for_each(|timings| timings.push((step.cost(), started.elapsed().as_secs_f64())));
         }
         &buffers[place(plan.output)]
     }

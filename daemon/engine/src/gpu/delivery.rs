@@ -7,6 +7,7 @@ use hearth_quant::Format;
 use super::frame::{Bases, Frame};
 use super::place::LONGEST_PASS;
 use crate::logits::{Logits, RUN};
+use crate::plan::Cost;
 use crate::runner::{Error, FEW, Result};
 use crate::state::{PAGE, Part};
 
@@ -134,12 +135,13 @@ impl Delivery {
     pub fn begin(&self, frame: &Frame, rows: u64) -> Result<()> {
         let launch = Launch::new([frame.tokens + 8, 1, 1], THREADS);
         let (from, tokens) = (self.message.address(), frame.tokens as i32);
-        Ok(self.kernels.launch(
+        self.kernels.launch(
             frame.stream,
             0,
             launch,
             &[&from, &self.description, &self.rows.address(), &rows, &tokens],
-        )?)
+        )?;
+        frame.stamp(Cost::default())
     }
 
     /// Queues the step's last kernel.

@@ -2,6 +2,8 @@
 
 use hearth_gpu::{Arg, Kernels, Launch, Parts, Source, Stream};
 
+use super::stamps::Stamps;
+use crate::plan::Cost;
 use crate::runner::Result;
 
 /// An address that is known only once the model is placed, or the step has begun.
@@ -40,6 +42,7 @@ pub struct Frame<'a> {
     pub buffers: &'a [u64],
     pub tokens: usize,
     pub parts: usize,
+    pub stamps: Option<&'a Stamps>,
 }
 
 /// A generated kernel's `Args`.
@@ -62,6 +65,11 @@ impl Frame<'_> {
             Operand::Tokens => self.bases.tokens,
             Operand::Value(value) => value,
         }
+    }
+
+    /// Notes the time, if the step is being timed.
+    pub fn stamp(&self, done: Cost) -> Result<()> {
+        self.stamps.map_or(Ok(()), |stamps| stamps.after(self.stream, done))
     }
 
     pub fn args(&self, operands: &[Operand]) -> Args {

@@ -87,6 +87,7 @@ impl Model {
             answered: device.event()?,
             graphs: Default::default(),
             gathered: Default::default(),
+            stamps: None,
             ticket: 0,
             card: card.clone(),
             stream,

@@ -13,7 +13,7 @@ use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
 use super::lower_few::Up;
 use super::pass::PassExperts;
-use crate::plan::{self, Buffer, End, Expr, Plan, Step, View};
+use crate::plan::{self, Buffer, Cost, End, Expr, Plan, Step, View};
 use crate::runner::Result;
 
 /// Threads in a block that computes one token's row.
@@ -56,7 +56,8 @@ type Size = Box<dyn Fn(usize, usize) -> usize>;
 
 /// A plan as the card runs it.
 pub struct Program {
-    pub tasks: Vec<Task>,
+    /// Each with its step's kind. A step's first task bears all its cost.
+    pub tasks: Vec<(Task, Cost)>,
     /// Its kernels, apart from attention's.
     pub sources: HashSet<Source>,
     pub input: Buffer,
@@ -107,9 +108,9 @@ impl<'a> Lowering<'a> {
             sizes,
             state: [0; 2],
         };
-        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0 };
+        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
-            writer.step = index;
+            (writer.step, writer.cost) = (index, step.cost());
             writer.add(step)?;
         }
         Ok(writer.program)
@@ -125,6 +126,7 @@ pub struct Writer<'a, 'd> {
     /// The step being written, and the index of the next layer with experts.
     pub step: usize,
     pub layer: usize,
+    cost: Cost,
 }
 
 impl Writer<'_, '_> {
@@ -162,7 +164,13 @@ impl Writer<'_, '_> {
     }
 
     pub fn push(&mut self, launch: impl Fn(&Frame) -> Result<()> + 'static) {
-        self.program.tasks.push(Task::Launch(Box::new(launch)));
+        self.insert(0, Task::Launch(Box::new(launch)));
+    }
+
+    /// Adds a task before the `later` last ones.
+    pub fn insert(&mut self, later: usize, task: Task) {
+        self.program.tasks.insert(self.program.tasks.len() - later, (task, self.cost));
+        self.cost = Cost::none(self.cost.kind);
     }
 
     /// A buffer for this step alone. For a few tokens the step before may run in the middle of it.

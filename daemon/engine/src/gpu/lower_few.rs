@@ -154,9 +154,8 @@ impl Writer<'_, '_> {
         let aside = before.is_some_and(|before| {
             matches!(before, Step::Products { .. }) && !before.writes().iter().any(|buffer| needed.contains(buffer))
         }) && super::knob("ASIDE", 1.0) > 0.0;
-        let tasks = &mut self.program.tasks;
-        tasks.insert(tasks.len() - usize::from(aside), Task::Up(Up { kernel: up_kernel, launch: up_launch }));
-        tasks.push(Task::Answer(self.layer));
+        self.insert(aside.into(), Task::Up(Up { kernel: up_kernel, launch: up_launch }));
+        self.insert(0, Task::Answer(self.layer));
         self.push(move |frame| {
             down_kernel.launch(frame, Launch { grid: [down_launch.grid[0], frame.tokens, 1], ..down_launch }, 0)
         });

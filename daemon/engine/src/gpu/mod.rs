@@ -2,7 +2,7 @@
 //!
 //! `lower`, `lower_few`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account for memory.
 //! `slots` decides which experts are resident, `cache`, `link` and `pins` bring them there, and `mailbox` and `misses`
-//! serve the others. `place`, `load`, `delivery` and `model` put it together.
+//! serve the others. `place`, `load`, `delivery`, `steps` and `model` put it together.
 
 mod arena;
 mod cache;
@@ -23,6 +23,8 @@ mod pass;
 mod pins;
 mod place;
 mod slots;
+mod stamps;
+mod steps;
 
 pub use arena::Lease;
 pub use card::Card;

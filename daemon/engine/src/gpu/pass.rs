@@ -92,7 +92,7 @@ impl Writer<'_, '_> {
         let (sum, [rank, weights]) =
             (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
         let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, to_cpu, sum };
-        self.program.tasks.push(Task::Experts(Box::new(experts)));
+        self.insert(0, Task::Experts(Box::new(experts)));
         Ok(())
     }
 }

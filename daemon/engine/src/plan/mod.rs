@@ -4,6 +4,7 @@
 //! [`Expr`]essions in the front or the end of a step that has real work to do.
 
 mod check;
+mod cost;
 mod expr;
 mod fuse;
 mod weights;
@@ -11,6 +12,7 @@ mod weights;
 use std::ops::RangeInclusive;
 
 pub use check::{Checked, Invalid};
+pub use cost::Cost;
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Function, Matrix, Mixing, Stack};
 

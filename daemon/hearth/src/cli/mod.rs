@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod client;
 mod configure;
 mod connect;
@@ -46,6 +47,8 @@ enum Command {
     },
     /// Report the hardware and plugins, and check every kernel against the reference
     Doctor,
+    /// Measure a model's speed on this PC, by depth and by kind of work
+    Bench(bench::Args),
 }
 
 /// The commands that speak to a daemon.
@@ -102,6 +105,7 @@ impl Cli {
             Command::Serve { attached } => crate::serve::serve(source, attached),
             Command::Config { action } => configure::configure(&source, action, out),
             Command::Doctor => doctor::doctor(&source.load()?, out),
+            Command::Bench(args) => bench::bench(&source.load()?, args, out),
             Command::Remote(command) => {
                 let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
                 let mut client = Client::new(&source);

@@ -1,0 +1,163 @@
+//! The two kinds of step: writing a few tokens, and reading many.
+
+use hearth_gpu::mail::Post;
+use hearth_gpu::{Event, Stream};
+
+use super::cache::Cache;
+use super::delivery::Delivery;
+use super::frame::Frame;
+use super::lower::{Program, Task};
+use super::misses::Misses;
+use super::model::Model;
+use super::pass::Staging;
+use crate::plan::Cost;
+use crate::runner::{Error, FEW, Result};
+use crate::state::Part;
+
+/// Queues a program's tasks, each by `run`.
+fn queue(program: &Program, frame: &Frame, mut run: impl FnMut(&Task) -> Result<()>) -> Result<()> {
+    program.tasks.iter().try_for_each(|(task, cost)| {
+        run(task)?;
+        if matches!(task, Task::Answer(_)) { Ok(()) } else { frame.stamp(*cost) }
+    })
+}
+
+/// Queues the head, and hands its logits to the host.
+fn queue_head(head: &Program, frame: &Frame, delivery: &Delivery) -> Result<()> {
+    for (task, cost) in &head.tasks {
+        task.queue(frame)?;
+        frame.stamp(Cost { kind: Cost::HEAD, ..*cost })?;
+    }
+    delivery.publish(frame, frame.buffers[head.output])?;
+    frame.stamp(Cost::none(Cost::HEAD))
+}
+
+impl Model {
+    /// A step of a few tokens.
+    pub(super) fn write(&mut self, parts: &[Part], tokens: usize) -> Result<()> {
+        self.ticket = self.ticket % (u32::MAX - 1) + 1;
+        let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
+        let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
+        self.delivery.describe(misses.orders(ticket), parts, || cache.patches(), &mut self.bases)?;
+        let [body, head] = &self.few[usize::from(tokens > 1)];
+        let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts: parts.len(), stamps };
+        let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
+            self.delivery.begin(&frame, frame.buffers[body.input])?;
+            queue(body, &frame, run)?;
+            queue_head(head, &Frame { buffers: &self.buffers[1], ..frame }, &self.delivery)
+        };
+        let mut waiter = Waiter { cache, misses, stream, tokens, ticket, posts: vec![] };
+
+        if ticket == 0 || self.flags && waiter.cache.all_pinned() {
+            let key = (tokens, parts.len(), stamps.is_some());
+            if stamps.is_some() || !self.graphs.contains_key(&key) {
+                self.graphs.insert(key, stream.capture(|| queue_step(&mut |task| task.queue(&frame)))?);
+            }
+            stream.replay(&self.graphs[&key])?;
+            for layer in 0..if ticket == 0 { 0 } else { waiter.cache.layers.len() } {
+                waiter.serve(layer, None)?;
+            }
+        } else {
+            queue_step(&mut |task| match task {
+                Task::Up(up) => {
+                    up.launch(&frame, 0..1)?;
+                    stream.record(&self.answered)?;
+                    up.launch(&frame, 1..usize::MAX)
+                }
+                Task::Answer(layer) => waiter.serve(*layer, Some(&self.answered)),
+                task => task.queue(&frame),
+            })?;
+        }
+
+        match ticket {
+            0 => misses.counts[0] += cache.layers.iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
+            _ => cache.age(),
+        }
+        stream.sync()?;
+        if (0..cache.layers.len()).filter(|&layer| misses.mailbox.was_late(layer)).count() > 0 {
+            self.flags = false;
+            return Err(Error::Unfit(
+                "the GPU gave up waiting for the CPU's experts; from now on it will not have to wait".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// A pass over many tokens, and the head for the `wanted` ones.
+    pub(super) fn read(&mut self, parts: &[Part], tokens: usize, wanted: &[usize]) -> Result<()> {
+        let (cache, misses, stream) = (&mut self.cache, &mut self.misses, &self.stream);
+        let (offsets, bytes) = self.pass.layout(tokens, parts.len());
+        let scratch = cache.lease(bytes)?;
+        if cache.slots.all_fit() {
+            cache.fill(usize::MAX)?;
+        }
+        let mut staging = None;
+        if !cache.slots.all_resident() {
+            let [least, most] = Staging::bytes(&cache.layers, tokens);
+            let room = cache.arena.ledger().largest_gap();
+            staging = Some(Staging::new(cache.lease(room.clamp(least, most))?, cache)?);
+        }
+        self.delivery.describe(misses.orders(0), parts, || cache.patches(), &mut self.bases)?;
+
+        let buffers: Vec<u64> = offsets.into_iter().map(|offset| scratch.address() + offset as u64).collect();
+        let stamps = self.stamps.as_ref();
+        let frame = Frame { stream, bases: self.bases, buffers: &buffers, tokens, parts: parts.len(), stamps };
+        self.delivery.begin(&frame, buffers[self.pass.input])?;
+        queue(&self.pass, &frame, |task| match task {
+            Task::Experts(experts) => experts.run(&frame, cache, misses, staging.as_mut()),
+            task => task.queue(&frame),
+        })?;
+        for rows in wanted.chunks(FEW) {
+            let (head, bytes) = (&self.few[usize::from(rows.len() > 1)][1], self.pass.output_bytes);
+            for (index, &row) in rows.iter().enumerate() {
+                let from = buffers[self.pass.output] + (row * bytes) as u64;
+                self.stream.copy(self.buffers[1][head.input] + (index * bytes) as u64, from, bytes)?;
+            }
+            let (stream, buffers, stamps) = (&self.stream, &self.buffers[1], self.stamps.as_ref());
+            let frame = Frame { stream, bases: self.bases, buffers, tokens: rows.len(), parts: 0, stamps };
+            queue_head(head, &frame, &self.delivery)?;
+            self.stream.sync()?;
+            self.gather(0..rows.len());
+        }
+        Ok(self.stream.sync()?)
+    }
+}
+
+/// The host's part in a writing step.
+struct Waiter<'a> {
+    cache: &'a mut Cache,
+    misses: &'a mut Misses,
+    stream: &'a Stream,
+    tokens: usize,
+    ticket: u32,
+    posts: Vec<Post>,
+}
+
+impl Waiter<'_> {
+    /// Waits for a layer's posts, through `event` or else their flags, and serves them. The CPU and its memory are idle
+    /// until then, so that is when experts are admitted.
+    fn serve(&mut self, layer: usize, event: Option<&Event>) -> Result<()> {
+        self.misses.pool.wake();
+        self.posts.clear();
+        for spin in 1u32.. {
+            if event.map_or(Ok(true), Event::is_done)? {
+                let missing = self.posts.len()..self.tokens;
+                self.posts.extend(missing.map_while(|token| self.misses.mailbox.post(layer, token, self.ticket)));
+            }
+            if self.posts.len() == self.tokens {
+                break;
+            }
+            self.cache.admit(super::knob("DEPTH", 3.0) as usize)?;
+            std::hint::spin_loop();
+            // A faulty kernel shows here, as an error or as a step that ended without posting.
+            if spin % (1 << 16) == 0
+                && self.stream.is_done()?
+                && self.misses.mailbox.post(layer, self.tokens - 1, self.ticket).is_none()
+            {
+                return Err(Error::Lost("a step ended without routing its tokens".into()));
+            }
+        }
+        self.misses.serve(self.cache, layer, &self.posts, self.ticket);
+        Ok(())
+    }
+}
