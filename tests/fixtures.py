@@ -9,8 +9,7 @@ from harness import Client
 
 FOLDER = Path(__file__).resolve().parent / "reference/fixtures"
 MODELS = {path.stem: path for path in sorted(FOLDER.glob("*.gguf"))}
-# In nats, for the median position and the worst. daemon/engine/tests/parity.rs has the same, and the reason.
-# A card rounds the inputs of its reading products to f16; the engine's own parity test holds the CPU closer.
+# In nats, for the median position and the worst. daemon/engine/tests/parity.rs has the same for a card, and the reason.
 MEDIAN, WORST = 1.5e-2, 8e-2
 
 
