@@ -90,20 +90,26 @@ class Script:
         self.rest: dict[bytes, bytes] = {}
 
     def add(self, cue: str, text: str, endless: bool = False) -> None:
-        """Makes `text` follow `cue`. A piece has one successor, so it grows until it is new or leads the same way."""
-        pieces, rest = [], text.encode()
-        ending = text.encode() + b"..." if endless else b""
-        for run in re.split(b"(" + b"|".join(map(re.escape, [END.encode(), *self.markers])) + b")", rest):
-            while run:
-                cuts = [] if run in self.markers else range(self.piece, len(run) - self.piece + 1)
-                for size in [*cuts, len(run)]:
-                    if self.rest.setdefault(run[:size], rest[size:] + ending) == rest[size:] + ending:
-                        break
-                else:
-                    raise ValueError(f"{run!r} would need two successors")
-                pieces.append(run[:size])
-                run, rest = run[size:], rest[size:]
+        """Makes `text` follow `cue`."""
+        pieces: list[bytes] = []
+        rest = text.encode() + b"..." * endless
+        for run in re.split(b"(" + b"|".join(map(re.escape, [END.encode(), *self.markers])) + b")", text.encode()):
+            if (cut := self.cut(run, rest)) is None:
+                raise ValueError(f"a piece of {run!r} would need two successors")
+            pieces += cut
+            rest = rest[len(run) :]
         self.next |= zip([cue.encode(), *pieces], [*pieces, pieces[0] if endless else END.encode()], strict=True)
+
+    def cut(self, run: bytes, rest: bytes) -> list[bytes] | None:
+        """Pieces for `run`, which starts `rest`. Each grows until it is new, or leads the way that it did before."""
+        if not run:
+            return []
+        sizes = [] if run in self.markers else range(self.piece, len(run) - self.piece + 1)
+        for size in [*sizes, len(run)]:
+            if self.rest.setdefault(run[:size], rest[size:]) == rest[size:]:
+                if (others := self.cut(run[size:], rest[size:])) is not None:
+                    return [run[:size], *others]
+        return None
 
 
 def recite(

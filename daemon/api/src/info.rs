@@ -48,6 +48,8 @@ fn describe(model: &ModelInfo) -> Value {
         "type": "model",
         "display_name": model.name,
         "created_at": timestamp(created),
+        "lifecycle": "active",
+        "max_input_tokens": model.context,
         "aliases": model.aliases,
         "max_model_len": model.context,
     })
