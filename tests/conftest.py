@@ -15,6 +15,15 @@ import pytest
 from harness import BINARY, Daemon, Serve
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--long", action="store_true", help="run the replay, the soak and the kills at full length")
+
+
+@pytest.fixture
+def long(request: pytest.FixtureRequest) -> bool:
+    return request.config.getoption("--long")
+
+
 def daemons() -> Iterator[Serve]:
     """Makes daemons from the arguments of `Daemon`, running unless `start=False`, and cleans up after them."""
     assert BINARY.exists(), f"{BINARY} is missing: run `cargo build`"
