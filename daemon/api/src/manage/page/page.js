@@ -11,7 +11,7 @@ function make(tag, className, ...children) {
 const soft = (...text) => make("p", "soft", ...text);
 const whole = (number) => Math.round(number).toLocaleString("en");
 const percent = (part, all) => (all ? `${((100 * part) / all).toFixed(1)}%` : "–");
-const size = (bytes) => (bytes < 2 ** 30 ? `${whole(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+const size = (bytes) => (bytes < 2 ** 30 ? `${Math.ceil(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 async function call(path, options = {}) {
@@ -133,6 +133,16 @@ async function ask(prompt) {
   const thinking = Object.assign(make("details", "soft", make("summary", "", "Thinking"), thoughts), { hidden: true });
   $("chat").append(make("article", "user", prompt), make("article", "", thinking, text, remark));
   remark.scrollIntoView({ block: "nearest" });
+  // Once a frame, since tokens can come faster than the page can be laid out.
+  let frame = 0;
+  function draw() {
+    frame = 0;
+    const following = $("chat").scrollHeight - $("chat").scrollTop - $("chat").clientHeight < 60;
+    thoughts.textContent = answer.reasoning_content;
+    thinking.hidden = !answer.reasoning_content;
+    text.replaceChildren(...formatted(answer.content));
+    if (following) $("chat").scrollTop = $("chat").scrollHeight;
+  }
   underWay = new AbortController();
   $("send").textContent = "Stop";
   try {
@@ -141,16 +151,12 @@ async function ask(prompt) {
     const response = await call("v1/chat/completions", { method: "POST", body, signal: underWay.signal });
     for await (const { error, choices, usage } of events(response)) {
       if (error) throw new Error(error.message);
-      const following = $("chat").scrollHeight - $("chat").scrollTop - $("chat").clientHeight < 60;
       for (const key of ["content", "reasoning_content"]) answer[key] += choices[0]?.delta[key] ?? "";
-      thoughts.textContent = answer.reasoning_content;
-      thinking.hidden = !answer.reasoning_content;
-      text.replaceChildren(...formatted(answer.content));
+      frame ||= requestAnimationFrame(draw);
       if (usage) {
         const cached = usage.prompt_tokens_details.cached_tokens;
         remark.textContent = `${usage.completion_tokens} tokens · ${cached} of ${usage.prompt_tokens} prompt tokens cached`;
       }
-      if (following) $("chat").scrollTop = $("chat").scrollHeight;
     }
   } catch (error) {
     if (underWay.signal.aborted) remark.textContent = "stopped";
