@@ -56,7 +56,7 @@ def test_run_starts_a_daemon_for_itself_and_keeps_thinking_out_of_the_answer(ser
     daemon = serve([actor], start=False)
     done = daemon.cli("run", "actor", "say", "hello")
     assert (done.returncode, done.stdout, done.stderr.strip()) == (0, GREETING + "\n", "A greeting.")
-    assert not daemon.socket.exists()
+    assert not daemon.socket.exists() and daemon.state_dir.stat().st_mode & 0o077 == 0
     assert daemon.cli("run", stdin="hello\n").stdout == GREETING + "\n"
     assert daemon.cli("run", "actor", "read this:", stdin="hello").stdout == GREETING + "\n"
     assert result(daemon, "run", "actor", "hello")["choices"][0]["message"]["content"] == GREETING
@@ -97,7 +97,7 @@ def test_its_own_daemon_ends_when_run_is_killed(serve: Serve, actor: Path) -> No
     daemon = serve([actor], start=False)
     with terminal(daemon, "run") as chat:
         chat.until("> ")
-        assert daemon.socket.exists()
+        assert "such as `hearth run`" in daemon.cli("serve", "--listen", "off").stderr
         chat.process.send_signal(signal.SIGKILL)
         wait_for(lambda: not daemon.socket.exists())
 

@@ -1,11 +1,13 @@
 """The daemon as a service: its sockets, its stop, systemd's protocols, management and metrics."""
 
+import re
 import signal
 import socket
 import stat
 import subprocess
 from pathlib import Path
 
+import pytest
 from harness import BINARY, Client, Serve, wait_for
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
@@ -135,3 +137,34 @@ def test_metrics_parse_and_count(serve: Serve, actor: Path) -> None:
     assert samples["hearth_tokens_total", "written"] == usage["completion_tokens"]
     assert samples["hearth_requests_running", name] == 0
     assert samples["hearth_model_loads_total",] == 1
+
+
+def test_a_required_gpu_is_not_replaced_by_the_cpu(serve: Serve, actor: Path) -> None:
+    daemon = serve([actor], config="vram_mib = 0\ngpu.required = true")
+    assert "`gpu.required` is set" in daemon.cli("run", "actor", "hello").stderr
+    assert daemon.tcp.call("/health") == {"status": "degraded"} and "gpu.required" in daemon.cli("ps").stdout
+    daemon.config.write_text("vram_mib = 0")
+    wait_for(lambda: "configuration reloaded" in daemon.log)
+    assert ask(daemon.tcp) == GREETING and daemon.tcp.call("/health") == {"status": "ok"}
+
+
+def test_the_journal_gets_fields(serve: Serve, actor: Path) -> None:
+    if subprocess.run("unshare -rm mount -t tmpfs none /run", shell=True, capture_output=True).returncode:
+        pytest.skip("needs a mount namespace, as the journal's path is fixed")
+    daemon = serve([actor], start=False)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal, (daemon.home / "log").open("wb") as stream:
+        journal.bind(str(daemon.home / "socket"))
+        journal.settimeout(30)
+        script = 'mount -t tmpfs none /run && mkdir /run/systemd && ln -s ~ /run/systemd/journal && exec "$@"'
+        command = ["unshare", "-rm", "sh", "-c", script, "-", BINARY, "serve", "--listen", "off"]
+        log = (daemon.home / "log").stat()
+        env = daemon.env | {"JOURNAL_STREAM": f"{log.st_dev}:{log.st_ino}"}
+        daemon.process = subprocess.Popen(command, env=env, stderr=stream)
+        entries = iter(lambda: journal.recv(65536), None)
+        next(entry for entry in entries if b"listening" in entry)
+        # A field is NAME=value, or else the name, a line feed, a length of 8 bytes and the value.
+        entries = (re.sub(rb"\n..\0{6}", b"=", entry, flags=re.S).decode().splitlines() for entry in entries)
+        ask(daemon.unix)
+        fields = next(entry for entry in entries if "OUTCOME=finished" in entry)
+        assert {"MODEL=actor", "CACHED=0", "PRIORITY=5", "SYSLOG_IDENTIFIER=hearth"} <= set(fields)
+    assert daemon.log == ""

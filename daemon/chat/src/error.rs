@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     /// No model has this name (HTTP 404).
-    #[error("there is no model named {name:?}; the models are {known:?}")]
+    #[error("{}", unknown_model(name, known))]
     UnknownModel {
         /// The name asked for.
         name: String,
@@ -55,5 +55,13 @@ impl From<EngineError> for Error {
             EngineError::DeviceLost(_) | EngineError::Stopping => Self::Unavailable(message),
             _ => Self::Engine(message),
         }
+    }
+}
+
+fn unknown_model(name: &str, known: &[String]) -> String {
+    let cause = if name.is_empty() { "no model is named".into() } else { format!("there is no model named {name:?}") };
+    match known {
+        [] => format!("{cause}, and none is installed; `hearth pull` lists some"),
+        _ => format!("{cause}; the models are {known:?}"),
     }
 }

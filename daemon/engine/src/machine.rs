@@ -27,6 +27,8 @@ pub struct MachineOptions {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GpuOptions {
+    /// Refuse to load a model where no GPU can take it, instead of running it on the CPU.
+    pub required: bool,
     /// The NVRTC library to compile kernels with.
     pub nvrtc: Option<PathBuf>,
     /// Use only what a card of this compute capability has: 75 for Turing, 86 for Ampere.

@@ -188,6 +188,14 @@ impl Drop for Sequence {
     fn drop(&mut self) {
         let before = self.usage.waiting + self.usage.reading;
         self.usage.writing = if self.started { self.arrived.elapsed() - before } else { Duration::ZERO };
+        if self.started {
+            let (model, Usage { prompt, cached, written, .. }) = (self.request.model.name.as_str(), self.usage);
+            let outcome =
+                self.outcome.as_ref().map_or("cancelled", |it| if it.is_ok() { "finished" } else { "failed" });
+            let seconds = self.arrived.elapsed().as_secs_f64();
+            log::info!(model, outcome, prompt, cached, written, seconds;
+                "{model}: request {outcome} after {written} tokens and {seconds:.2} s");
+        }
         let last = match self.outcome.take().unwrap_or(Err(EngineError::Stopping)) {
             Ok(finish) => Event::Finished(finish, self.usage),
             Err(error) => Event::Failed(error),

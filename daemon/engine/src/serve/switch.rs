@@ -108,9 +108,13 @@ impl Worker {
             Resident::load(machine, model.clone(), self.settings.of(&model.name), &self.uses)
         });
         let error = match attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic))) {
+            Ok(resident) if self.settings.gpu.required && !resident.runner.on_card() => {
+                let cause = "no GPU can take it, and `gpu.required` is set; see the log and `hearth doctor`".into();
+                EngineError::Load { model: model.name.clone(), cause }
+            }
             Ok(resident) => {
                 let device = if resident.runner.on_card() { "with the GPU" } else { "for the CPU" };
-                log::info!("loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
+                log::info!(model = model.name.as_str(); "loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
                 self.residents.push(resident);
                 self.counters.loads += 1;
                 return self.publish(None);
@@ -135,7 +139,7 @@ impl Worker {
         }
         let name = resident.model.name.clone();
         drop(resident);
-        log::info!("unloaded {name}");
+        log::info!(model = name.as_str(); "unloaded {name}");
         let answers: Vec<_> = self.unloading.extract_if(.., |(waited_for, _)| *waited_for == name).collect();
         if !answers.is_empty() {
             self.publish(None);

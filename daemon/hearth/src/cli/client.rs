@@ -1,7 +1,8 @@
 //! Speaks HTTP to the daemon over its local socket, and starts a daemon where a command needs one.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -47,7 +48,8 @@ impl Client {
         let source = self.source.clone().without_port();
         let config = source.load()?;
         let log = config.state_dir.join("attached.log");
-        let file = fs::create_dir_all(&config.state_dir).and_then(|()| File::create(&log));
+        let file =
+            DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir).and_then(|()| File::create(&log));
         let file = file.with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--attached"]).args(source.arguments());

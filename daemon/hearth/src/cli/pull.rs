@@ -33,9 +33,10 @@ pub async fn pull(client: &Client, source: &Source, wanted: &str, out: Output) -
     })
 }
 
-/// The name to ask the daemon for. A repository that it does not have is pulled first.
+/// The name to ask the daemon for. A repository or a catalog entry that it lacks is pulled first.
 pub async fn if_absent(client: &Client, source: &Source, wanted: Option<String>) -> Result<Option<String>> {
-    let Some(repository) = wanted.as_deref().filter(|name| name.contains('/')) else { return Ok(wanted) };
+    let pullable = |name: &&str| name.contains('/') || hearth_models::catalog().contains_key(*name);
+    let Some(repository) = wanted.as_deref().filter(pullable) else { return Ok(wanted) };
     if client.post("/admin/show", json!({"model": repository})).await.is_ok() {
         return Ok(wanted);
     }

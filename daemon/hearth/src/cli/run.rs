@@ -19,7 +19,7 @@ const HELP: &str = "/clear starts over, Ctrl-C stops a reply, and /bye or Ctrl-D
 /// What to ask of which model.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A name from `hearth ls`, or OWNER/REPO[:QUANT], which is pulled if need be
+    /// A name from `hearth ls`, or anything that `hearth pull` takes, which is then pulled if need be
     pub model: Option<String>,
     /// Ask this and leave. Piped input is added to it
     prompt: Vec<String>,

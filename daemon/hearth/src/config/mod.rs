@@ -138,7 +138,10 @@ fn explain(error: &toml::de::Error, text: &str) -> String {
     let mut quoted = error.message().split('`').skip(1).step_by(2);
     let Some(key) = quoted.next().filter(|_| error.message().starts_with("unknown field")) else {
         let key = line.split_once('=').map(|(key, _)| format!("{}: ", key.trim())).unwrap_or_default();
-        return format!("{number}: {key}{}", error.message());
+        let types = [("a nonzero usize", "a whole number above 0"), ("usize", "a whole number"), ("f64", "a number")];
+        let reword =
+            |message: String, (rust, plain)| message.replace(&format!("expected {rust}"), &format!("expected {plain}"));
+        return format!("{number}: {key}{}", types.into_iter().fold(error.message().into(), reword));
     };
     let nearest = quoted.map(|known| (strsim::jaro_winkler(key, known), known)).max_by(|a, b| a.0.total_cmp(&b.0));
     let advice = match nearest {
@@ -163,7 +166,8 @@ impl clap::Args for Source {
         let config = Arg::new("config").long("config").value_name("FILE").env("HEARTH_CONFIG");
         let config = config.help("The configuration file [default: ~/.config/hearth/hearth.toml]");
         let settings = flags().map(|(key, help, flag)| {
-            let arg = Arg::new(key).long(flag_name(key)).help(help);
+            let arg = Arg::new(key).long(flag_name(key)).long_help(help);
+            let arg = arg.help(help.split(". ").next().unwrap_or(help).trim_end_matches('.'));
             match flag {
                 Flag::Number => arg.value_name("N").value_parser(clap::value_parser!(u32)),
                 Flag::Text(name) => arg.value_name(name),

@@ -35,11 +35,11 @@ impl Drop for Claim {
 
 /// Takes the sockets that systemd passed, and binds each kind of which it passed none. Call it before any thread
 /// starts, as it changes the environment.
-pub fn claim(config: &Config) -> Result<(Listeners, Claim)> {
+pub fn claim(config: &Config, attached: bool) -> Result<(Listeners, Claim)> {
     // Conversations end up in the daemon's files, and the socket gives full control: all are private from the start.
     // SAFETY: umask only swaps a number.
     unsafe { libc::umask(0o077) };
-    let mut claim = Claim { _lock: lock(config)?, socket: None };
+    let mut claim = Claim { _lock: lock(config, attached)?, socket: None };
     let mut listeners = passed()?;
     if let Some(address) = config.listen.0.filter(|_| listeners.tcp.is_empty()) {
         let advice = || format!("cannot listen on {address} (`--listen` chooses another address)");
@@ -55,7 +55,7 @@ pub fn claim(config: &Config) -> Result<(Listeners, Claim)> {
     Ok((listeners, claim))
 }
 
-fn lock(config: &Config) -> Result<File> {
+fn lock(config: &Config, attached: bool) -> Result<File> {
     let (folder, path) = (config.state_dir.display(), config.state_dir.join("lock"));
     let file =
         fs::create_dir_all(&config.state_dir).and_then(|()| File::options().create(true).append(true).open(&path));
@@ -66,8 +66,10 @@ fn lock(config: &Config) -> Result<File> {
         }
         locked => locked.with_context(|| format!("cannot lock {}", path.display()))?,
     }
+    let socket = config.socket.display().to_string();
+    let whose = if attached { "which a command such as `hearth run` started, and ends with it" } else { &socket };
     // The note only improves the message above, so a full disk does not stop the daemon.
-    let _ = file.set_len(0).and_then(|()| write!(file, "process {}, {}", std::process::id(), config.socket.display()));
+    let _ = file.set_len(0).and_then(|()| write!(file, "process {}, {whose}", std::process::id()));
     Ok(file)
 }
 

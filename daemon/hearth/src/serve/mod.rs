@@ -33,7 +33,7 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub fn serve(source: Source, attached: bool) -> Result<()> {
     let config = source.load()?;
     logging::start(config.log_level);
-    let (listeners, _claim) = listen::claim(&config)?;
+    let (listeners, _claim) = listen::claim(&config, attached)?;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(NETWORK_THREADS).thread_name("hearth-http").enable_all().build()?;
     let result = runtime.block_on(run(source, config, listeners, attached));
@@ -61,7 +61,7 @@ async fn run(source: Source, config: Config, listeners: Listeners, attached: boo
 
     let fault = tokio::select! {
         () = signals.stop(&reload) => None,
-        cause = engine.lost() => Some(format!("the GPU was lost: {cause}")),
+        cause = engine.lost() => Some(cause),
         cause = supervise::stall(&engine, &config) => Some(cause),
     };
     tell(&[NotifyState::Stopping]);

@@ -47,8 +47,9 @@ pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Res
     source.required |= source.path.exists();
     let plugins = Arc::new(Plugins::load(&config.plugin_dir.0));
     report(&plugins);
+    let chat = config.chat()?;
     let engine = Engine::start(config.engine()).context("cannot start the engine")?;
-    let service = Service::new(engine.clone(), config.library(), plugins.clone(), config.chat()?);
+    let service = Service::new(engine.clone(), config.library(), plugins.clone(), chat.clone());
     let daemon = watch::Sender::new(Daemon {
         listen,
         keyed: !config.api_keys.0.is_empty(),
@@ -64,7 +65,8 @@ pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Res
 
     let (sender, mut asked) = mpsc::unbounded_channel();
     let parts = Parts { engine, router, config: config.subscribe(), reload: Trigger(sender) };
-    let mut reloader = Reloader { source, service, config, api, daemon, trigger: parts.reload.clone(), watcher: None };
+    let mut reloader =
+        Reloader { source, service, chat, config, api, daemon, trigger: parts.reload.clone(), watcher: None };
     reloader.watch();
     std::thread::Builder::new().name("hearth-reload".into()).spawn(move || {
         reloader.check_names();
@@ -80,6 +82,8 @@ pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Res
 struct Reloader {
     source: Source,
     service: Service,
+    /// With the templates as they were last read.
+    chat: hearth_chat::Settings,
     config: watch::Sender<Config>,
     api: watch::Sender<hearth_api::Settings>,
     daemon: watch::Sender<Daemon>,
@@ -94,14 +98,14 @@ impl Reloader {
         let mut daemon = self.daemon.borrow().clone();
         let mut config = self.config.borrow().clone();
         let earlier = daemon.config_error.take();
-        let (chat, changed) = match self.read(&daemon.listen) {
-            Ok((new, chat)) => (Some(chat), adopt(&mut config, new, &mut daemon.needs_restart)),
+        let changed = match self.read(&daemon.listen) {
+            Ok(new) => adopt(&mut config, new, &mut daemon.needs_restart),
             Err(error) => {
                 let error = daemon.config_error.insert(format!("{error:#}"));
                 if earlier.as_ref() != Some(error) {
                     log::error!("{error}; the last good configuration stays in force");
                 }
-                (config.chat().ok(), Vec::new())
+                Vec::new()
             }
         };
 
@@ -112,9 +116,7 @@ impl Reloader {
         (daemon.library, daemon.plugins, daemon.keyed) = (config.library(), plugins, !config.api_keys.0.is_empty());
         logging::set_level(config.log_level);
         self.service.engine().configure(config.engine());
-        if let Some(chat) = chat {
-            self.service.configure(daemon.library.clone(), daemon.plugins.clone(), chat);
-        }
+        self.service.configure(daemon.library.clone(), daemon.plugins.clone(), self.chat.clone());
         self.api.send_replace(config.api());
         self.config.send_replace(config);
         self.daemon.send_replace(daemon);
@@ -125,12 +127,12 @@ impl Reloader {
         }
     }
 
-    fn read(&mut self, listen: &[SocketAddr]) -> Result<(Config, hearth_chat::Settings)> {
+    fn read(&mut self, listen: &[SocketAddr]) -> Result<Config> {
         self.source.required |= self.source.path.exists();
         let config = self.source.load()?;
         check_exposure(&config, listen)?;
-        let chat = config.chat()?;
-        Ok((config, chat))
+        self.chat = config.chat()?;
+        Ok(config)
     }
 
     /// The model folders need no watching, as each look-up reads them afresh.
