@@ -1,20 +1,24 @@
 """The commands, as a user types them."""
 
+import hashlib
 import json
 import os
 import pty
 import select
 import signal
 import subprocess
+import threading
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
+import pytest
 from harness import BINARY, Daemon, Serve, wait_for
 
-from .talk import GREETING, ask, request
+from .talk import GREETING, ask
 
 
 def result(daemon: Daemon, *args: object) -> Any:
@@ -60,6 +64,38 @@ def test_run_starts_a_daemon_for_itself_and_keeps_thinking_out_of_the_answer(ser
     assert daemon.cli("run", stdin="hello\n").stdout == GREETING + "\n"
     assert daemon.cli("run", "actor", "read this:", stdin="hello").stdout == GREETING + "\n"
     assert result(daemon, "run", "actor", "hello")["choices"][0]["message"]["content"] == GREETING
+
+
+@pytest.fixture
+def hub(actor: Path) -> Iterator[dict[str, str]]:
+    """The environment for a stand-in for Hugging Face, on which each repository has `actor` under its own name."""
+    data = actor.read_bytes()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            name = f"{self.path.split('/')[4]}-Q8_0.gguf"
+            file = {"type": "file", "path": name, "size": len(data), "lfs": {"oid": hashlib.sha256(data).hexdigest()}}
+            body = json.dumps([file]).encode() if self.path.startswith("/api/") else data
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": ""}
+        server.shutdown()
+
+
+def test_run_pulls_what_is_absent_and_pull_fills_the_daemons_folder(serve: Serve, hub: dict, tmp_path: Path) -> None:
+    daemon = serve(flags=["--models-dir", tmp_path], config="vram_mib = 0", env=hub)
+    first, second = (daemon.cli("run", "someone/first", "hello") for _ in range(2))
+    assert first.stdout == second.stdout == GREETING + "\n"
+    assert "Downloading first-Q8_0.gguf" in first.stderr and second.stderr.strip() == "A greeting."
+    pulled = result(daemon, "pull", "someone/second")
+    assert pulled == {"name": "second-Q8_0", "path": str(tmp_path / "someone/second/second-Q8_0.gguf")}
+    with terminal(daemon, "pull", "someone/third") as screen:
+        assert "━━━━" in screen.until("hearth run third-Q8_0")
 
 
 def test_errors_name_the_cause(serve: Serve, actor: Path) -> None:
@@ -115,7 +151,7 @@ def test_replies_and_file_names_cannot_drive_the_terminal(serve: Serve, actor: P
 
 
 def test_models_are_listed_loaded_unloaded_and_removed(serve: Serve, actor: Path) -> None:
-    daemon = serve({"actor": actor, "double": actor}, config='aliases.lead = "actor"')
+    daemon = serve({"actor": actor, "double": actor}, config='[aliases]\nlead = "actor"\n"*" = "actor"')
     listed = [(model["name"], model["aliases"], model["bytes"]) for model in result(daemon, "ls")["models"]]
     assert listed == [("actor", ["lead"], actor.stat().st_size), ("double", [], actor.stat().st_size)]
     assert [line.split()[0] for line in daemon.cli("ls").stdout.splitlines()] == ["NAME", "actor", "double"]
@@ -125,11 +161,12 @@ def test_models_are_listed_loaded_unloaded_and_removed(serve: Serve, actor: Path
     assert result(daemon, "unload", "lead") == {"unloaded": ["actor"]}
     assert result(daemon, "ps")["models"] == []
 
-    assert daemon.cli("rm", "lead").returncode == 1
+    for slip in [["rm", "lead"], ["rm", "slip"], ["cache", "clear", "slip"], ["load", "slip"]]:
+        assert daemon.cli(*slip).returncode == 1, slip
     assert ask(daemon.tcp, model="double") == GREETING
     assert result(daemon, "rm", "double")["files"] == [str(daemon.models_dir / "double.gguf")]
     assert result(daemon, "ps")["models"] == [] and actor.exists()
-    assert daemon.tcp.post("/v1/chat/completions", request(model="double")).status == 404
+    assert [model["name"] for model in result(daemon, "ls")["models"]] == ["actor"]
 
 
 def test_the_cache_is_listed_and_cleared_with_no_daemon_running(serve: Serve, actor: Path) -> None:

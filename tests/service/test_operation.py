@@ -68,8 +68,9 @@ def test_a_request_that_outlasts_the_grace_gets_an_error(serve: Serve, actor: Pa
 
 
 def test_a_step_beyond_the_stall_limit_ends_the_process(serve: Serve, actor: Path) -> None:
-    daemon = serve([actor], config='stall_limit = "1ms"')
-    reply = daemon.tcp.post("/v1/chat/completions", request("hello " * 15000, stream=True))
+    daemon = serve([actor])
+    reply = daemon.tcp.post("/v1/chat/completions", request("hello " * 30000, stream=True))
+    daemon.config.write_text('stall_limit = "1ms"')
     assert daemon.process.wait(60) == 1
     assert "no progress for 1ms" in daemon.log
     reply.close()

@@ -108,11 +108,11 @@ async fn models(State(managed): State<Managed>, _: Admin) -> Result<Json<Value>>
 }
 
 async fn show(State(managed): State<Managed>, command: Command) -> Result<Json<Value>> {
-    Ok(Json(describe(&managed.service.show(&command.model.unwrap_or_default()).await?.info)))
+    Ok(Json(describe(&managed.find(command.model).await?)))
 }
 
 async fn load(State(managed): State<Managed>, command: Command) -> Result<Json<Value>> {
-    let model = managed.service.model(&command.model.unwrap_or_default()).await?;
+    let model = managed.service.model(&managed.find(command.model).await?.entry.name).await?;
     let loaded = managed.service.engine().load(model.clone(), command.keep_alive_seconds.map(Duration::from_secs));
     loaded.await.map_err(hearth_chat::Error::from)?;
     Ok(Json(json!({"loaded": model.name})))
@@ -161,9 +161,18 @@ async fn clear_cache(State(managed): State<Managed>, command: Command) -> Result
 }
 
 impl Managed {
+    /// The model that is `wanted`, or else the default. The alias `*` does not count, lest a slip hit another model.
+    async fn find(&self, wanted: Option<String>) -> Result<ModelInfo> {
+        let info = self.service.show(wanted.as_deref().unwrap_or_default()).await?.info;
+        if let Some(wanted) = wanted.filter(|wanted| !info.aliases.contains(wanted)) {
+            self.on_disk(move |daemon| daemon.library.find(&wanted)).await?;
+        }
+        Ok(info)
+    }
+
     /// The name that `wanted` stands for. One that the engine `holds` counts even if its file is gone.
     async fn name(&self, wanted: String, holds: &[String]) -> Result<String> {
-        if holds.contains(&wanted) { Ok(wanted) } else { Ok(self.service.model(&wanted).await?.name.clone()) }
+        if holds.contains(&wanted) { Ok(wanted) } else { Ok(self.find(Some(wanted)).await?.entry.name) }
     }
 
     /// Runs `work` where waiting for a disk holds up no other request.
