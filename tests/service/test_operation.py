@@ -1,6 +1,7 @@
 """The daemon as a service: its sockets, its stop, systemd's protocols, management and metrics."""
 
 import re
+import secrets
 import signal
 import socket
 import stat
@@ -46,6 +47,16 @@ def test_a_wider_bind_needs_a_key(serve: Serve) -> None:
     for remedy in ['api_keys = "k"', "allow_no_key = true"]:
         daemon.config.write_text(remedy)
         assert daemon.cli("config", "check", "--listen", "0.0.0.0:0").returncode == 0
+
+
+def test_the_key_cannot_be_saved_away_while_the_wider_bind_lasts(serve: Serve) -> None:
+    daemon = serve(config=f'listen = "0.0.0.0:0"\napi_keys = "{secrets.token_hex()}"', start=False)
+    daemon.process = subprocess.Popen([BINARY, "serve"], env=daemon.env)
+    wait_for(lambda: daemon.cli("ps").returncode == 0)
+    [address] = daemon.unix.call("/status")["daemon"]["listen"]
+    daemon.config.write_text("")
+    assert address in wait_for(lambda: daemon.unix.call("/status")["daemon"]["config_error"])
+    assert Client(int(address.split(":")[1])).get("/v1/models").status == 401
 
 
 def test_a_stop_lets_running_requests_finish_and_saves_the_cache(serve: Serve, actor: Path) -> None:
