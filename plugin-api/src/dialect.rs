@@ -68,6 +68,8 @@ pub struct Thinking {
 pub struct Calls {
     /// Starts a block. If empty, a call has no marker, and counts only where it is the start of the answer.
     pub open: String,
+    /// Other spellings of `open` that the model is known to write.
+    pub variants: Vec<String>,
     /// Ends a block; may be empty.
     pub close: String,
     /// What stands between two blocks, or after text and before the first.
@@ -192,6 +194,11 @@ impl Dialect {
 }
 
 impl Calls {
+    /// The markers that start a block: `open`, then its variants.
+    pub fn openers(&self) -> Vec<&str> {
+        [&self.open].into_iter().chain(&self.variants).map(|marker| marker.trim()).collect()
+    }
+
     /// A JSON object within `<tool_call>` tags. A model whose dialect has no calls is taught these.
     pub fn customary() -> Self {
         Self { open: "<tool_call>\n".into(), close: "\n</tool_call>".into(), separator: "\n".into(), ..Self::default() }

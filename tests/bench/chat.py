@@ -75,7 +75,8 @@ def sources() -> str:
 
 def tokenizing(client: Client, runs: int) -> None:
     text = sources()
-    text = text[: len(text) * 131072 // client.count(text)[0]]
+    for _ in range(3):
+        text = (4 * text)[: len(text) * 131072 // client.count(text)[0]]
     # A new first character keeps the text out of the tokenizer's cache.
     counts, seconds = zip(*(client.count(f"{run}{text}") for run in range(runs)), strict=True)
     print(f"{counts[0]} tokens of new text: {1000 * statistics.median(seconds):.1f} ms")

@@ -25,8 +25,9 @@ pub fn dialect(header: &Header) -> Dialect {
 
     let template = header.chat_template();
     if template.contains("<|tool_call|>") {
-        // Granite 3: one JSON list.
-        dialect.calls = Some(Calls { open: "<|tool_call|>".into(), shared: true, ..Calls::default() });
+        // Granite 3: one JSON list. The small models often leave the bars out of the marker.
+        let variants = vec!["<tool_call>".into()];
+        dialect.calls = Some(Calls { open: "<|tool_call|>".into(), variants, shared: true, ..Calls::default() });
     } else if dialect.calls.is_none() && template.contains("ipython") {
         // Llama 3: the answer is one bare JSON object.
         dialect.calls = Some(Calls { form: CallForm::Json { arguments: "parameters".into() }, ..Calls::default() });

@@ -50,7 +50,7 @@ pub fn constraint(codec: &Arc<Codec>, rules: &Rules) -> Result<Option<Box<dyn Co
     let has_grammar = matcher.is_some();
     let grammar = matcher.map(|matcher| Grammar {
         matcher,
-        trigger: lazy.then(|| calls.open.trim_end().into()),
+        triggers: if lazy { calls.openers().into_iter().map(String::from).collect() } else { Vec::new() },
         has_thinking: opens.is_some(),
     });
     let guide = Guide::new(codec.clone(), rules, grammar)?;

@@ -17,8 +17,8 @@ use crate::prompt::Start;
 /// A compiled grammar.
 pub struct Grammar {
     pub matcher: Matcher,
-    /// The marker from which on it is in force, if not from the answer's start.
-    pub trigger: Option<String>,
+    /// The spellings of the marker that it waits for, its own first. Without any, it binds the whole answer.
+    pub triggers: Vec<String>,
     /// Whether it has the markers of thinking in it.
     pub has_thinking: bool,
 }
@@ -53,7 +53,7 @@ impl Guide {
     pub fn new(codec: Arc<Codec>, rules: &Rules, grammar: Option<Grammar>) -> crate::Result<Self> {
         let Rules { chat, calls, start, budget, .. } = *rules;
         let markers = codec.dialect.thinking.clone().unwrap_or_default();
-        let may_open = grammar.as_ref().is_none_or(|grammar| grammar.has_thinking || grammar.trigger.is_some());
+        let may_open = grammar.as_ref().is_none_or(|grammar| grammar.has_thinking || !grammar.triggers.is_empty());
         let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None && !calls.open.is_empty();
         let first_sign = match &calls.form {
             CallForm::Json { .. } => "{",
@@ -81,7 +81,7 @@ impl Guide {
 
     /// The matcher, if it is in force.
     fn bound(&mut self) -> Option<&mut Matcher> {
-        self.grammar.as_mut().filter(|grammar| grammar.trigger.is_none()).map(|grammar| &mut grammar.matcher)
+        self.grammar.as_mut().filter(|grammar| grammar.triggers.is_empty()).map(|grammar| &mut grammar.matcher)
     }
 
     /// Tokens that tell the matcher of `text`, which was written while it was not looking.
@@ -168,13 +168,15 @@ impl Constraint for Guide {
             self.seen.drain(..answer);
             self.consume(|guide| guide.spell_answer(&guide.seen))?;
         }
+        let triggers = self.grammar.as_ref().map_or(&[][..], |grammar| &grammar.triggers);
+        let longest = triggers.iter().chain([&self.open, &self.close, &self.call]).map(String::len).max().unwrap_or(0);
         if self.phase == Phase::Answer
-            && let Some(call) = self.grammar.as_ref().and_then(|grammar| self.find(grammar.trigger.as_ref()?))
+            && let Some(end) = triggers.iter().find_map(|trigger| Some(self.find(trigger)? + trigger.len()))
         {
-            self.grammar.iter_mut().for_each(|grammar| grammar.trigger = None);
-            self.consume(|guide| guide.spell(&guide.seen[call..]))?;
+            let call = [triggers[0].as_bytes(), &self.seen[end..]].concat();
+            self.grammar.iter_mut().for_each(|grammar| grammar.triggers.clear());
+            self.consume(|guide| guide.spell(&call))?;
         }
-        let longest = self.open.len().max(self.close.len()).max(self.call.len());
         self.seen.drain(..self.seen.len().saturating_sub(longest));
         Ok(())
     }

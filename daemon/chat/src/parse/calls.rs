@@ -50,12 +50,13 @@ impl CallParser {
     }
 
     /// The markers at which [`Self::open`] may succeed.
-    pub fn openers(&self) -> [&str; 2] {
-        match &self.syntax.form {
-            CallForm::Tagged(tags) => [self.syntax.open.trim(), tags.call_open.trim()],
-            _ if self.syntax.open.is_empty() => ["{", "["],
-            _ => [self.syntax.open.trim(), ""],
-        }
+    pub fn openers(&self) -> Vec<&str> {
+        let unmarked = match &self.syntax.form {
+            CallForm::Tagged(tags) => vec![tags.call_open.trim()],
+            _ if self.syntax.open.is_empty() => vec!["{", "["],
+            _ => Vec::new(),
+        };
+        [self.syntax.openers(), unmarked].concat()
     }
 
     /// Enters a block if `text` starts with one, and returns the bytes read. `first` is for the start of the answer.
@@ -66,7 +67,7 @@ impl CallParser {
             CallForm::Tagged(tags) => !tags.call_open.is_empty(),
             _ => first && self.syntax.open.is_empty(),
         };
-        let marked = cursor.any(&[&self.syntax.open]).and_then(|inside| self.head(inside, false, events));
+        let marked = cursor.any(&self.syntax.openers()).and_then(|inside| self.head(inside, false, events));
         or(marked, || if unmarked { self.head(cursor, true, events) } else { Err(Miss::No) })
     }
 

@@ -59,7 +59,7 @@ impl<'a> Cursor<'a> {
     /// The first of these markers that is there. Empty ones are not.
     pub fn any(self, markers: &[&str]) -> Scan<Self> {
         let markers = markers.iter().filter(|marker| !marker.trim().is_empty());
-        markers.fold(Err(Miss::No), |found, marker| or(found, || self.take(marker)))
+        markers.map(|marker| self.take(marker)).find(|found| !matches!(found, Err(Miss::No))).unwrap_or(Err(Miss::No))
     }
 
     /// Any white space, then at least one character, up to one at which it `ends`.

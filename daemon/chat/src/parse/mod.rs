@@ -87,7 +87,8 @@ impl Parser {
             let text = calls.finish(cut, events);
             self.leave_calls(&text, events);
         }
-        if !self.is_thinking() && !self.after_call && !(self.fresh && self.trim) && !self.blank.is_empty() {
+        let markup = self.is_thinking() || self.after_call || self.fresh && self.trim;
+        if !markup && !self.blank.is_empty() {
             events.push(Event::Text(mem::take(&mut self.blank)));
         }
     }
@@ -177,7 +178,7 @@ impl Parser {
     }
 
     fn block_marker(&self, text: &str) -> Scan<usize> {
-        Ok(Cursor::new(text).any(&[&self.calls.as_ref().ok_or(Miss::No)?.syntax.open])?.at)
+        Ok(Cursor::new(text).any(&self.calls.as_ref().ok_or(Miss::No)?.syntax.openers())?.at)
     }
 
     /// Returns to the answer, with `text` if the block held that instead of a call.

@@ -142,6 +142,8 @@ fn a_strict_tool_is_enforced_once_the_model_calls_it() {
     assert_eq!(model.run(strict(), "</think>Just text.").text, "Just text.");
     let outcome = model.run(strict(), "</think>Here.\n<tool_call>\n<function=f>\n<parameter=path>\nb\n</parameter>");
     assert_eq!((&*outcome.text, outcome.calls()), ("Here.", json!([["f", {"path": "a"}]])));
+    let variant = r#"</think><tool_call>[{"name": "f", "arguments": {"path": "b"}}]"#;
+    assert_eq!(Model::of_family("granite").run(strict(), variant).calls(), json!([["f", {"path": "a"}]]));
 }
 
 #[test]

@@ -145,6 +145,7 @@ fn slips_are_mended() {
         ("qwen3.5", "<tool_call><function=run><parameter=command>ls</function></tool_call>"),
         ("qwen3.5", "<tool_call>\n<function=run>\n<parameter=command>\nls\n</parameter>"),
         ("granite", "<|tool_call|>[\n  {\n    \"name\": \"run\",\n    \"arguments\": {\"command\": \"ls\"}\n  }\n]"),
+        ("granite", r#"<tool_call>[{"name": "run", "arguments": {"command": "ls"}}]"#),
         ("llama", r#"{"type": "function", "name": "run", "parameters": {"command": "ls"}}"#),
     ] {
         check(family, written, "", ls());
