@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use hearth_cpu::Pool;
-use hearth_gpu::{Device, Options};
+use hearth_gpu::Device;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Card;
@@ -65,9 +65,8 @@ impl Machine {
 
     pub(crate) fn card(&self) -> Result<Option<Arc<Card>>> {
         let mut card = self.card.lock().expect("opening a card does not panic");
-        if card.is_none() && self.options.vram_mib != Some(0) {
-            let options = Options { cache_dir: self.options.cache_dir.clone(), nvrtc: self.options.gpu.nvrtc.clone() };
-            let device = Device::open(&options).map_err(|error| Error::Unfit(error.to_string()))?;
+        if card.is_none() {
+            let device = self.options.open_card().map_err(|error| Error::Unfit(error.to_string()))?;
             *card = device.map(|device| Card::new(&device, &self.options).map(Arc::new)).transpose()?;
         }
         Ok(card.clone())
