@@ -55,7 +55,7 @@ def test_claude_codes_changing_marks_stay_out_of_the_prompt(client: Client) -> N
 
 def test_anthropic_results_and_deferred_tools(client: Client) -> None:
     tools = [{"name": name, "input_schema": FORECAST, "defer_loading": name == "later"} for name in ["a", "later", "b"]]
-    uses = [{"type": "tool_use", "id": f"toolu_{name}", "name": name, "input": {"days": 1}} for name in "aba"]
+    uses = [{"type": "tool_use", "id": f"toolu_{name}", "name": name, "input": {"days": 1}} for name in "abc"]
     contents = [[{"type": "tool_reference", "tool_name": "later"}], [text("A chart:"), IMAGE], "No such file"]
     results = [
         {"type": "tool_result", "tool_use_id": use["id"], "content": content, "is_error": isinstance(content, str)}
@@ -106,10 +106,17 @@ def test_responses_items_join_into_turns(client: Client) -> None:
 
 
 def test_ollama_results_are_tied_to_calls_by_name(client: Client) -> None:
-    calls = [{"function": {"name": name, "arguments": {}}} for name in "ab"]
-    results = [{"role": "tool", "tool_name": name, "content": "Done"} for name in "ab"]
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "aba"]
+    results = [{"role": "tool", "tool_name": name, "content": "Done"} for name in "aba"]
     view = shown(client, OLLAMA, [user("Hi"), {"role": "assistant", "tool_calls": calls}, *results])
-    assert [result["name"] for result in view["messages"][2:]] == ["a", "b"]
+    assert [result["name"] for result in view["messages"][2:]] == ["a", "b", "a"]
+
+
+def test_results_are_put_in_the_order_of_their_calls(client: Client) -> None:
+    uses = [{"type": "tool_use", "id": name, "name": "read", "input": {}} for name in "abc"]
+    results = [{"type": "tool_result", "tool_use_id": name, "content": name} for name in "cab"]
+    view = shown(client, MESSAGES, [user("Hi"), {"role": "assistant", "content": uses}, user(results)])
+    assert turns(view)[2:] == [("tool", name) for name in "abc"]
 
 
 def test_tool_choice(client: Client) -> None:

@@ -1,5 +1,6 @@
 //! Turns a request into what the engine needs and the reader of its reply, or refuses it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use hearth_engine::Constraint;
@@ -125,6 +126,7 @@ impl Preparer<'_> {
             Input::Tokens(tokens) => return Ok(raw(tokens)),
         };
         let options = self.options(&chat);
+        order_results(&mut chat.messages);
         if let Some(markers) = &self.codec.dialect.thinking {
             chat.messages.iter_mut().for_each(|message| separate(message, markers));
         }
@@ -189,5 +191,17 @@ impl Preparer<'_> {
         };
         let fitting = cuts.partition_point(|&cut| from(cut).is_ok_and(|prompt| prompt.tokens.len() > target));
         from(cuts.get(fitting).copied().unwrap_or(last))
+    }
+}
+
+/// Agents send the results of parallel calls as they finish, but most templates pair results with calls by position.
+fn order_results(messages: &mut [Message]) {
+    for run in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let [Message { calls, .. }, results @ ..] = run else { continue };
+        let places: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
+        // Where ids repeat, the order is all there is to go by.
+        if places.len() == calls.len() {
+            results.sort_by_key(|result| places.get(result.call_id.as_deref()?).copied());
+        }
     }
 }
