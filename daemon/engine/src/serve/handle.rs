@@ -1,5 +1,6 @@
 //! The engine as other threads see it.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -28,6 +29,8 @@ struct Handle {
 pub struct Shared {
     pub settings: watch::Sender<Settings>,
     pub status: watch::Sender<EngineStatus>,
+    /// The loaded models whose context the card limits, and to what.
+    pub narrowed: watch::Sender<HashMap<String, usize>>,
     /// Why no more requests are taken.
     pub closed: watch::Sender<Option<EngineError>>,
     /// When the present turn began, unless the engine is asleep.
@@ -56,6 +59,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             settings: watch::Sender::new(settings),
             status: watch::Sender::default(),
+            narrowed: watch::Sender::default(),
             closed: watch::Sender::default(),
             turn: watch::Sender::default(),
             waiting: AtomicUsize::new(0),
@@ -93,14 +97,15 @@ impl Engine {
         Ok(events)
     }
 
-    /// The most tokens in prompt and reply together.
+    /// The most tokens in prompt and reply together. It may shrink when the model is loaded onto a small card.
     pub fn context(&self, model: &Model) -> usize {
         self.context_of(&model.name, model.graph.context)
     }
 
     /// The same for a model that is not open, which was `trained` for so many tokens.
     pub fn context_of(&self, name: &str, trained: usize) -> usize {
-        self.0.shared.settings.borrow().of(name).context.unwrap_or(usize::MAX).min(trained)
+        let (settings, narrowed) = (self.0.shared.settings.borrow(), self.0.shared.narrowed.borrow());
+        settings.of(name).context.into_iter().chain(narrowed.get(name).copied()).fold(trained, usize::min)
     }
 
     /// Replaces the settings.

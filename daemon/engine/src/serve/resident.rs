@@ -93,6 +93,11 @@ impl Resident {
         !self.retiring && (Arc::ptr_eq(ours, theirs) || equal())
     }
 
+    /// Whether the card has room for less context than the model and its settings allow.
+    pub fn is_narrowed(&self) -> bool {
+        !self.retiring && self.runner.context() < self.context.unwrap_or(usize::MAX).min(self.model.graph.context)
+    }
+
     pub fn activity(&self) -> Activity {
         match self.sequences.iter().map(|sequence| sequence.tokens.len() - sequence.done).max() {
             None => Activity::Idle,

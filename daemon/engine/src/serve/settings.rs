@@ -76,8 +76,8 @@ impl Default for ModelSettings {
 pub struct CacheLimits {
     /// On the card; by default, whatever displaces no expert.
     pub gpu_mib: Option<usize>,
-    /// In RAM.
-    pub ram_mib: usize,
+    /// In RAM; by default an eighth of what the process may have, from 256 MiB to 4 GiB.
+    pub ram_mib: Option<usize>,
     /// On disk.
     pub disk_mib: usize,
     /// The most that is written to disk in an hour, for the drive's sake.
@@ -86,6 +86,6 @@ pub struct CacheLimits {
 
 impl Default for CacheLimits {
     fn default() -> CacheLimits {
-        CacheLimits { gpu_mib: None, ram_mib: 4096, disk_mib: 16384, disk_mib_per_hour: 8192 }
+        CacheLimits { gpu_mib: None, ram_mib: None, disk_mib: 16384, disk_mib_per_hour: 8192 }
     }
 }

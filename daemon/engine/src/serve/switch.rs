@@ -60,7 +60,13 @@ impl Worker {
         let (tokens, maximum) = (sequence.tokens.len(), resident.runner.context());
         sequence.limit = sequence.limit.min(maximum);
         if (1..=maximum).contains(&tokens) {
-            return resident.sequences.push(sequence);
+            resident.sequences.push(sequence);
+            // The next full status comes after its first pass, which may take seconds.
+            return self.shared.status.send_modify(|status| {
+                if let Some(model) = status.models.iter_mut().find(|model| model.name == resident.model.name) {
+                    (model.running, model.expires) = (resident.sequences.len(), None);
+                }
+            });
         }
         // A request without tokens asks only for the load.
         sequence.outcome =
@@ -114,7 +120,8 @@ impl Worker {
             }
             Ok(resident) => {
                 let device = if resident.runner.on_card() { "with the GPU" } else { "for the CPU" };
-                log::info!(model = model.name.as_str(); "loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
+                log::info!(model = model.name.as_str();
+                    "loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
                 self.residents.push(resident);
                 self.counters.loads += 1;
                 return self.publish(None);
@@ -130,6 +137,13 @@ impl Worker {
         self.note(error);
     }
 
+    /// With no model loaded or wanted, lets go of the card, the pinned RAM and the CPU's workers. A switch keeps them.
+    pub fn give_back(&mut self) {
+        if self.residents.is_empty() && self.queue.is_empty() {
+            self.machine = None;
+        }
+    }
+
     /// Drops a model that has no sequences. With `save`, its idle state and its use counts outlive it.
     pub fn unload(&mut self, index: usize, save: bool) {
         let resident = self.residents.remove(index);
@@ -139,6 +153,7 @@ impl Worker {
         }
         let name = resident.model.name.clone();
         drop(resident);
+        self.give_back();
         log::info!(model = name.as_str(); "unloaded {name}");
         let answers: Vec<_> = self.unloading.extract_if(.., |(waited_for, _)| *waited_for == name).collect();
         if !answers.is_empty() {

@@ -94,6 +94,7 @@ impl Worker {
         self.reap();
         if self.is_idle() {
             self.publish(None);
+            self.give_back();
             self.tend();
             self.save_uses();
         }
@@ -253,6 +254,8 @@ impl Worker {
             counters: Counters { disk_written_bytes: self.cache.written(), ..self.counters },
             fault: self.fault.clone(),
         });
+        let narrowed = self.residents.iter().filter(|resident| resident.is_narrowed());
+        self.shared.narrowed.send_replace(narrowed.map(|it| (it.model.name.clone(), it.runner.context())).collect());
         self.published = Instant::now();
     }
 
@@ -269,7 +272,7 @@ impl Worker {
             resident.save_uses(&self.uses);
             self.unload(0, false);
         }
-        self.machine = None;
+        self.give_back();
         self.publish(None);
         self.shared.turn.send_replace(None);
     }

@@ -121,8 +121,8 @@ settings! {
 
         /// The most GPU memory for idle conversations, in MiB. By default whatever displaces no expert.
         cache_gpu_mib: Option<usize> = CacheLimits::default().gpu_mib, Live;
-        /// The most RAM for idle conversations, in MiB.
-        cache_ram_mib: usize = CacheLimits::default().ram_mib, Live;
+        /// The most RAM for idle conversations, in MiB. By default an eighth of all, up to 4096.
+        cache_ram_mib: Option<usize> = CacheLimits::default().ram_mib, Live;
         /// The most disk space for conversations, in MiB; 0 keeps them off the disk.
         cache_disk_mib: usize = CacheLimits::default().disk_mib, Live;
         /// The most that the prompt cache writes in an hour, in MiB, to spare the drive.

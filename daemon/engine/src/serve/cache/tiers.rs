@@ -43,6 +43,7 @@ pub struct Tiers {
     /// Whether anything has changed since the last look. Between two writing steps nothing has.
     pub stale: bool,
     limits: CacheLimits,
+    usual_ram: u64,
     saver: Saver,
     activity: Activity,
     since: Instant,
@@ -75,6 +76,7 @@ impl Tiers {
             trash: vec![],
             stale: true,
             limits,
+            usual_ram: (crate::ram::measure().total as u64 / 8).clamp(256 << 20, 4 << 30),
             activity: Activity::Idle,
             since: Instant::now(),
             due: None,
@@ -83,6 +85,10 @@ impl Tiers {
             last_batch: Instant::now(),
             failed: None,
         })
+    }
+
+    fn ram_limit(&self) -> u64 {
+        self.limits.ram_mib.map_or(self.usual_ram, bytes)
     }
 
     /// A quarter of the hour's bytes is held back for the `last` writes, those of a stop.
@@ -235,8 +241,8 @@ impl Cache {
         let unsaved: u64 = pieces.map(|node| node.item.bytes_if(node.item.is_only_live())).sum();
         let pressing = self.tiers.activity != Activity::Writing || unsaved > TOLERATED;
         // A long pass is the best time for all of it, as far as RAM has room.
-        batch.room[0] += bytes(self.tiers.limits.ram_mib).saturating_sub(self.size().ram_bytes).min(unsaved);
-        let nowhere = self.tiers.limits.ram_mib == 0 && batch.allowance == 0;
+        batch.room[0] += self.tiers.ram_limit().saturating_sub(self.size().ram_bytes).min(unsaved);
+        let nowhere = self.tiers.ram_limit() == 0 && batch.allowance == 0;
         for (index, key) in leaving.into_iter().enumerate() {
             match self.tree.get(key) {
                 _ if index >= surplus && !crowded() => break,
@@ -251,7 +257,7 @@ impl Cache {
     }
 
     fn trim_ram(&mut self, batch: &mut Batch) {
-        let leaving = self.tree.surplus(bytes(self.tiers.limits.ram_mib), |node| node.item.idle_in_ram());
+        let leaving = self.tree.surplus(self.tiers.ram_limit(), |node| node.item.idle_in_ram());
         let mut over: u64 = leaving.iter().filter_map(|&key| self.tree.get(key)).map(|n| n.item.bytes as u64).sum();
         let mut waiting = vec![];
         for key in leaving {
@@ -348,7 +354,7 @@ impl Cache {
     pub fn release(&mut self, shelf: &Shelf, save: bool) {
         self.pause();
         let transit = self.tiers.batch(false).allowance.min(IN_TRANSIT);
-        let mut room = bytes(self.tiers.limits.ram_mib).saturating_add(transit);
+        let mut room = self.tiers.ram_limit().saturating_add(transit);
         for key in self.select(|node| node.item.live.is_some() && node.item.shelf.root == shelf.root).into_iter().rev()
         {
             self.change(key, |piece| {

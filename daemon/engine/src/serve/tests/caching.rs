@@ -143,7 +143,7 @@ fn a_damaged_or_missing_file_is_recomputed() {
 fn each_tier_keeps_its_limit() {
     let mut bench = Bench::new(60);
     let model = bench.model("recurrent");
-    bench.set(|it| it.cache = CacheLimits { gpu_mib: Some(0), ram_mib: 1, disk_mib: 2, disk_mib_per_hour: 4 });
+    bench.set(|it| it.cache = CacheLimits { gpu_mib: Some(0), ram_mib: Some(1), disk_mib: 2, disk_mib_per_hour: 4 });
     (0..30).for_each(|seed| _ = bench.cached(&model, &text(seed, 300)));
     bench.until(|status| {
         let CacheSize { gpu_bytes, ram_bytes, disk_bytes } = status.cache;
@@ -206,7 +206,7 @@ fn no_reply_ever_depends_on_another() {
                 4 | 5 => bench.set(|it| {
                     let (gpu_mib, ram_mib, disk_mib) =
                         (random.bool().then_some(0), random.usize(..3), random.usize(..3));
-                    it.cache = CacheLimits { gpu_mib, ram_mib, disk_mib, ..it.cache };
+                    it.cache = CacheLimits { gpu_mib, ram_mib: Some(ram_mib), disk_mib, ..it.cache };
                 }),
                 _ => {}
             }

@@ -1,6 +1,7 @@
 //! A pretended runner. Its pages hold token ids and its block their hash, and the next token is a hash of both: any
 //! state that is stale, torn or another's changes the reply.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use hearth_models::Gguf;
@@ -20,6 +21,9 @@ pub const POISON: u32 = 297;
 pub const PANIC: u32 = 298;
 pub const LOSE: u32 = 299;
 
+/// The folders of the machines that exist.
+pub static OPEN: Mutex<Vec<PathBuf>> = Mutex::new(vec![]);
+
 fn mix(hash: u32, token: u32) -> u32 {
     (hash ^ token).wrapping_mul(0x9e37_79b1).rotate_left(13).wrapping_add(1)
 }
@@ -31,6 +35,7 @@ pub fn next(tokens: &[u32]) -> u32 {
 
 /// A card with room for `vram_mib` regions. It is crowded when half full, and holds a model for each 32 of them.
 pub struct Machine {
+    folder: PathBuf,
     room: Option<usize>,
     regions: Arc<()>,
     runners: Arc<()>,
@@ -62,7 +67,15 @@ pub struct Part<'a> {
 
 impl Machine {
     pub fn new(options: &MachineOptions) -> Result<Machine> {
-        Ok(Machine { room: options.vram_mib.filter(|&room| room > 0), regions: Arc::new(()), runners: Arc::new(()) })
+        let (folder, room) = (options.cache_dir.clone(), options.vram_mib.filter(|&room| room > 0));
+        OPEN.lock().unwrap().push(folder.clone());
+        Ok(Machine { folder, room, regions: Arc::new(()), runners: Arc::new(()) })
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        OPEN.lock().unwrap().retain(|folder| *folder != self.folder);
     }
 }
 
@@ -82,7 +95,7 @@ impl Runner {
             regions: machine.regions.clone(),
             _counted: machine.runners.clone(),
             recurrent: name.starts_with("recurrent"),
-            context: options.context.unwrap_or(graph.context),
+            context: if name.starts_with("narrow") { 100 } else { options.context.unwrap_or(graph.context) },
             uses: vec![0.0],
             values: vec![],
             maxima: vec![],
@@ -147,6 +160,10 @@ impl Runner {
     /// Shrinks as pages are taken, as on a real card.
     pub fn max_tokens(&self) -> usize {
         700 - self.held().min(100)
+    }
+
+    pub fn tidy(&mut self) -> Result<bool> {
+        Ok(false)
     }
 
     pub fn crowded(&self) -> bool {

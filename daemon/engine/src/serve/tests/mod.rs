@@ -97,6 +97,10 @@ impl Bench {
         }
     }
 
+    fn holds_card(&self) -> bool {
+        device::OPEN.lock().unwrap().contains(&self.settings.cache_dir)
+    }
+
     fn loaded(&self) -> Vec<String> {
         self.engine.status().models.into_iter().map(|model| model.name).collect()
     }

@@ -22,6 +22,15 @@ fn bad_requests_are_refused_before_any_load() {
 }
 
 #[test]
+fn a_context_that_the_card_limits_is_refused_at_once_when_it_is_known() {
+    let bench = Bench::new(40);
+    let (model, error) = (bench.model("narrow"), EngineError::TooLong { tokens: 101, maximum: 100 });
+    assert_eq!(bench.ask(&model, &[1; 101], 1).result(), Err(error.clone()));
+    assert_eq!(bench.engine.submit(Request::new(model.clone(), vec![1; 101])).err(), Some(error));
+    assert_eq!(bench.ask(&model, &[1; 90], 50).done().1.written, 10);
+}
+
+#[test]
 fn a_stop_token_ends_the_reply_unsent() {
     let bench = Bench::new(NO_CARD);
     let model = bench.model("plain");
@@ -97,6 +106,7 @@ fn a_switch_lets_replies_finish_and_serves_waiters_in_groups() {
     assert_eq!(gate.release().done().1.written, 30);
     assert_eq!(asked.map(|asked| asked.done().1.written), [5; 4]);
     assert_eq!((bench.engine.status().counters.loads, bench.loaded()), (3, vec!["a".into()]));
+    assert!(bench.holds_card());
     (0..100).for_each(|turn| _ = bench.cached([&b, &a][turn % 2], &[turn as u32]));
 }
 
@@ -134,6 +144,7 @@ fn idle_models_unload_and_give_the_card_back() {
     let keep_alive = Some(Duration::from_millis(20));
     bench.send(Request { keep_alive, max_tokens: 2, ..Request::new(model.clone(), prompt.clone()) }).done();
     bench.until(|status| status.models.is_empty() && status.cache.gpu_bytes == 0);
+    assert!(!bench.holds_card());
     bench.set(|it| it.model.keep_alive = Duration::MAX);
     assert_eq!(bench.cached(&model, &prompt), 299);
     assert_eq!(bench.engine.status().models[0].expires, None);
@@ -153,7 +164,7 @@ fn a_new_budget_drops_no_request_and_other_changes_reload_nothing() {
     let later = bench.ask(&model, &[2], 5);
     assert_eq!(gate.release().done().1.written, 30);
     later.done();
-    bench.set(|it| (it.parallel, it.cache.ram_mib) = (2, 9));
+    bench.set(|it| (it.parallel, it.cache.ram_mib) = (2, Some(9)));
     bench.cached(&model, &[3]);
     let status = bench.engine.status();
     assert!(!status.models[0].on_card && status.counters.loads == 2);
