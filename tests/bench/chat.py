@@ -54,7 +54,7 @@ class Client:
     def chat(self, prompt: str, schema: dict[str, Any] | None, **options: Any) -> tuple[str, float]:
         """The answer, and its tokens a second after the first."""
         body = {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
-        body["stream_options"] = {"include_usage": True}
+        body |= {"stream_options": {"include_usage": True}, "reasoning_effort": "none"}
         if schema is not None:
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
         text, times, tokens = "", [], 0

@@ -1,45 +1,61 @@
 //! Works out a constraint's next mask on a thread of its own, while the model computes the logits that it is for.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use hearth_engine::Constraint;
 
-type Mask = Result<Option<Vec<u32>>, String>;
+use crate::recent::lock;
 
 /// A constraint whose work overlaps the engine's step. Its thread ends when it is dropped.
-pub struct Ahead {
-    tokens: Sender<u32>,
-    masks: Receiver<Mask>,
-    /// The masks that have been ordered and not yet fetched: one at the start, and one for each token.
-    due: usize,
+///
+/// Where all cores are busy, the thread may not have run by the step's end. The engine then does the work itself
+/// instead of waiting.
+pub struct Ahead<C> {
+    work: Arc<Mutex<Work<C>>>,
+    wake: Sender<()>,
     mask: Option<Vec<u32>>,
 }
 
-impl Ahead {
-    pub fn new(mut inner: impl Constraint + 'static) -> io::Result<Self> {
-        let ((tokens, accepted), (results, masks)) = (channel(), channel());
-        thread::Builder::new().name("grammar".into()).spawn(move || {
-            let mut state = Ok(());
-            while results.send(state.and_then(|()| Ok(inner.allowed()?.map(<[u32]>::to_vec)))).is_ok() {
-                let Ok(token) = accepted.recv() else { break };
-                state = inner.accept(token);
-            }
-        })?;
-        Ok(Self { tokens, masks, due: 1, mask: None })
+struct Work<C> {
+    inner: C,
+    /// Tokens that `inner` has not seen yet.
+    written: Vec<u32>,
+    /// The mask that follows them, once it is known.
+    mask: Option<Result<Option<Vec<u32>>, String>>,
+}
+
+impl<C: Constraint> Work<C> {
+    fn mask(&mut self) -> &Result<Option<Vec<u32>>, String> {
+        self.mask.get_or_insert_with(|| {
+            self.written.drain(..).try_for_each(|token| self.inner.accept(token))?;
+            Ok(self.inner.allowed()?.map(<[u32]>::to_vec))
+        })
     }
 }
 
-impl Constraint for Ahead {
+impl<C: Constraint + 'static> Ahead<C> {
+    pub fn new(inner: C) -> io::Result<Self> {
+        let work = Arc::new(Mutex::new(Work { inner, written: Vec::new(), mask: None }));
+        let ((wake, woken), shared) = (channel(), work.clone());
+        let run = move || [()].into_iter().chain(woken).for_each(|()| _ = lock(&shared).mask());
+        thread::Builder::new().name("grammar".into()).spawn(run)?;
+        Ok(Self { work, wake, mask: None })
+    }
+}
+
+impl<C: Constraint> Constraint for Ahead<C> {
     fn allowed(&mut self) -> Result<Option<&[u32]>, String> {
-        for _ in 0..std::mem::take(&mut self.due) {
-            self.mask = self.masks.recv().map_err(|_| "the grammar's thread has ended")??;
-        }
+        self.mask = lock(&self.work).mask().clone()?;
         Ok(self.mask.as_deref())
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.due += 1;
-        self.tokens.send(token).map_err(|_| "the grammar's thread has ended".into())
+        let mut work = lock(&self.work);
+        work.written.push(token);
+        work.mask = None;
+        drop(work);
+        self.wake.send(()).map_err(|_| "the grammar's thread has failed".into())
     }
 }
