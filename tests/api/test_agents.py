@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from conftest import Serve
+from harness import wait_for
 from reciter import Line, call, recite
 
 pytestmark = pytest.mark.skipif(
@@ -152,6 +153,15 @@ def test_codex_takes_a_custom_call(tmp_path: Path, serve: Serve) -> None:
     agent = Agent("codex", tmp_path, serve, lines, 'aliases = {"*" = "local-moe"}')
     assert agent.say("Add a file", "--model", "gpt-5.5", "--sandbox", "workspace-write").strip() == "Written."
     assert (agent.project / "new.txt").read_text() == "a < b\n"
+
+
+def test_codex_takes_the_daemon_for_ollama(tmp_path: Path, serve: Serve) -> None:
+    agent = Agent("codex", tmp_path, serve, [Line("Greet me", "Hello.")])
+    agent.daemon.config.write_text("api_keys = []")
+    wait_for(lambda: agent.daemon.tcp.get("/api/tags").status == 200)
+    agent.file.unlink()
+    agent.env["CODEX_OSS_BASE_URL"] = f"{agent.daemon.url}/v1"
+    assert agent.say("Greet me", "--oss", "--local-provider", "ollama", "--model", "local-moe").strip() == "Hello."
 
 
 @pytest.mark.parametrize("package", ["anthropic", "openai"])

@@ -59,7 +59,7 @@ def test_a_key_covers_every_route(serve: Serve) -> None:
         assert [daemon.tcp.get(path, headers).status for path in ["/v1/models", "/admin/models"]] == [200, 403]
     assert daemon.tcp.get("/admin/models", {"x-api-key": ADMIN}).status == 200
     assert daemon.tcp.get("/health").status == 200
-    assert KEY not in daemon.log
+    assert "/metrics: 401 (invalid_api_key)" in daemon.log and KEY not in daemon.log
 
 
 def test_limits(serve: Serve, models: dict[str, Path]) -> None:

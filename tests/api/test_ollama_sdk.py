@@ -64,10 +64,8 @@ def test_generate(sdk: ollama.Client, stream: bool) -> None:
 
 
 def test_models(sdk: ollama.Client) -> None:
-    assert [(model.model, model.details.format) for model in sdk.list().models] == [
-        ("actor", "gguf"),
-        ("small", "gguf"),
-    ]
+    assert [model.model for model in sdk.list().models] == ["actor:latest", "small:latest"]
+    assert sdk.pull("actor").status == next(sdk.pull("actor", stream=True)).status == "success"
     assert sdk.show("actor").capabilities == ["completion", "tools", "thinking"]
     assert sdk.show("small").modelinfo["llama.context_length"] == 256
     with pytest.raises(ollama.ResponseError, match="^there is no model") as refused:
@@ -77,7 +75,7 @@ def test_models(sdk: ollama.Client) -> None:
 
 def test_no_prompt_loads_and_unloads(sdk: ollama.Client) -> None:
     def expiry() -> list[timedelta]:
-        return [model.expires_at - datetime.now(UTC) for model in sdk.ps().models if model.model == "small"]
+        return [model.expires_at - datetime.now(UTC) for model in sdk.ps().models if model.model == "small:latest"]
 
     assert sdk.generate("small", keep_alive="2h").done_reason == "load"
     assert expiry() == [pytest.approx(timedelta(hours=2), abs=timedelta(minutes=1))]

@@ -56,6 +56,7 @@ def test_models(sdk: openai.OpenAI) -> None:
     assert refused.value.code == "model_not_found"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions(sdk: openai.OpenAI) -> None:
     whole = sdk.completions.create(model="actor", prompt="1 2", logprobs=2)
     (choice,) = whole.choices

@@ -205,6 +205,7 @@ def test_nulls_and_unknown_fields_are_ignored(client: Client, path: str) -> None
         "tools tool_choice stop system seed reasoning thinking text options stream_options logit_bias include format"
     )
     body = request(path, "greet", **dict.fromkeys(nulls.split()), safeguards={"on": True})
+    body |= {"model": "actor:latest", "stop_sequences": None, "output_config": None}
     assert GREETING in client.post(f"{path}?beta=true", body).text
 
 

@@ -58,13 +58,13 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deseri
 pub struct Part {
     #[serde(rename = "type")]
     pub kind: String,
-    #[serde(alias = "refusal")]
     pub text: Option<String>,
+    pub refusal: Option<String>,
 }
 
 impl From<String> for Part {
     fn from(text: String) -> Self {
-        Self { kind: "text".into(), text: Some(text) }
+        Self { kind: "text".into(), text: Some(text), refusal: None }
     }
 }
 
@@ -72,7 +72,7 @@ impl Part {
     /// Its text. Other media are refused, but not in a tool's result: there an error would stop an agent for good,
     /// since it sends the same history again.
     pub fn read(self, role: Role) -> Result<String> {
-        match self.text {
+        match self.text.or(self.refusal) {
             Some(text) => Ok(text),
             None if role == Role::Tool => Ok(format!("[{} left out: this model reads only text]", self.kind)),
             None => Err(text_only(&self.kind)),
@@ -180,7 +180,7 @@ impl Turn {
     fn read(mut self) -> Result<Message> {
         let role = role(&self.role)?;
         if !self.images.is_empty() {
-            self.content.0.push(Part { kind: "image".into(), text: None });
+            self.content.0.push(Part { kind: "image".into(), ..Part::default() });
         }
         // Ollama's clients tie a result to its call by the tool's name.
         let call = |Wrapped { id, function }: Wrapped<Invocation>| Call {

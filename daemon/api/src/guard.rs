@@ -38,14 +38,18 @@ impl<S: Sync> FromRequestParts<S> for Admin {
 }
 
 pub(crate) async fn guard(State(settings): State<watch::Receiver<Settings>>, request: Request, next: Next) -> Response {
-    let ollama = request.uri().path().starts_with("/api/");
+    let uri = request.uri().clone();
     let response = if request.extensions().get::<LocalSocket>().is_some() {
         next.run(as_admin(request)).await
     } else {
         let settings = settings.borrow().clone();
         from_network(&settings, request, next).await.into_response()
     };
-    if ollama { in_ollama_form(response) } else { response }
+    // The message may quote the prompt, so only the code is logged.
+    if let Some(error) = response.extensions().get::<ApiError>() {
+        log::info!("refused a request to {:.100}: {} ({})", uri.path(), error.status.as_u16(), error.code);
+    }
+    if uri.path().starts_with("/api/") { in_ollama_form(response) } else { response }
 }
 
 async fn from_network(settings: &Settings, request: Request, next: Next) -> Result<Response, ApiError> {

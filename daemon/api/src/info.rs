@@ -12,6 +12,7 @@ use crate::Api;
 use crate::answer::{timestamp, unix_seconds};
 use crate::body::Body;
 use crate::error::Result;
+use crate::options::untagged;
 
 /// It needs no key, so it says that there is a fault but not which.
 pub async fn health(State(api): State<Api>) -> Json<Value> {
@@ -35,7 +36,7 @@ pub async fn models(State(api): State<Api>) -> Json<Value> {
 }
 
 pub async fn model(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(describe(&api.service.show(&name).await?.info)))
+    Ok(Json(describe(&api.service.show(untagged(&name)).await?.info)))
 }
 
 fn describe(model: &ModelInfo) -> Value {

@@ -51,6 +51,7 @@ pub fn router(service: Service, settings: watch::Receiver<Settings>, management:
         .route("/api/generate", post(ollama::generate))
         .route("/api/tags", get(ollama::models::tags))
         .route("/api/show", post(ollama::models::show))
+        .route("/api/pull", post(ollama::models::pull))
         .route("/api/ps", get(ollama::models::ps))
         .route("/api/version", get(ollama::models::version))
         .with_state(Api { service, settings: settings.clone(), slots: Arc::default() })

@@ -11,12 +11,15 @@ use serde_json::{Map, Value};
 use crate::content::{List, nullable};
 use crate::error::{ApiError, Result};
 
+/// Ollama's clients add this to a name that has no tag, and then look for the result in the list of models.
+pub const TAG: &str = ":latest";
+
 /// All that a request says beside its prompt.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Options {
     #[serde(deserialize_with = "nullable")]
-    pub model: String,
+    model: String,
     pub stream: Option<bool>,
     n: Option<usize>,
 
@@ -24,8 +27,8 @@ pub struct Options {
     max_completion_tokens: Option<i64>,
     max_output_tokens: Option<i64>,
     num_predict: Option<i64>,
-    #[serde(alias = "stop_sequences")]
     stop: List<String>,
+    stop_sequences: List<String>,
     ignore_eos: Option<bool>,
 
     temperature: Option<f32>,
@@ -53,10 +56,12 @@ pub struct Options {
     pub tool_choice: Value,
     parallel_tool_calls: Option<bool>,
 
-    #[serde(alias = "output_format")]
     response_format: Option<AnswerFormat>,
-    #[serde(alias = "text", deserialize_with = "nullable")]
+    output_format: Option<AnswerFormat>,
+    #[serde(deserialize_with = "nullable")]
     output_config: OutputConfig,
+    #[serde(deserialize_with = "nullable")]
+    text: OutputConfig,
 }
 
 #[derive(Default, Deserialize)]
@@ -125,15 +130,15 @@ impl Options {
         if self.n.is_some_and(|n| n != 1) {
             return Err(ApiError::invalid("`n` must be 1: send one request for each reply"));
         }
-        let format = self.response_format.or(self.output_config.format);
+        let format = self.response_format.or(self.output_format).or(self.output_config.format).or(self.text.format);
         Ok(Request {
-            model: self.model,
+            model: untagged(&self.model).into(),
             input,
             format: format.map_or(Ok(Format::Text), AnswerFormat::read)?,
             max_tokens: natural(
                 self.max_completion_tokens.or(self.max_output_tokens).or(self.max_tokens).or(self.num_predict),
             ),
-            stop: self.stop.0,
+            stop: [self.stop.0, self.stop_sequences.0].concat(),
             ignore_eos: self.ignore_eos == Some(true),
             sampling: Sampling {
                 temperature: self.temperature,
@@ -149,6 +154,11 @@ impl Options {
             ..Request::default()
         })
     }
+}
+
+/// A model's name, without the tag that it has in Ollama's lists. Clients take it from there to the other protocols.
+pub fn untagged(model: &str) -> &str {
+    model.strip_suffix(TAG).unwrap_or(model)
 }
 
 /// Clients write -1 for "no limit".

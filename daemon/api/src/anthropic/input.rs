@@ -124,7 +124,7 @@ impl Block {
             "search_result" => self.content.0.into_iter().try_for_each(|block| block.add_to(message))?,
             _ => {
                 let document = self.source["data"].as_str().filter(|_| self.source["type"] == "text");
-                let part = Part { kind: self.kind, text: self.text.or(document.map(Into::into)) };
+                let part = Part { kind: self.kind, text: self.text.or(document.map(Into::into)), refusal: None };
                 append(&mut message.text, part.read(message.role)?);
             }
         }

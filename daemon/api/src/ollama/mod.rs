@@ -18,7 +18,7 @@ use crate::answer::Answer;
 use crate::body::Body;
 use crate::content::{Conversation, nullable, take_prefill, text_only};
 use crate::error::{ApiError, Result};
-use crate::options::Options;
+use crate::options::{Options, untagged};
 use crate::reply::merge;
 use output::Output;
 
@@ -108,11 +108,6 @@ async fn load(api: &Api, name: &str, keep_alive: Option<Duration>, output: Outpu
         "load"
     };
     Ok(Json(merge(output.empty(&answer), json!({"done": true, "done_reason": reason}))).into_response())
-}
-
-/// Ollama's clients add this tag to a name that has none.
-fn untagged(model: &str) -> &str {
-    model.strip_suffix(":latest").unwrap_or(model)
 }
 
 /// Seconds, or a duration such as `5m`. A negative one is for ever.

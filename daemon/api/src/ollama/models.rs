@@ -2,15 +2,17 @@
 
 use axum::Json;
 use axum::extract::State;
-use hearth_chat::ModelInfo;
+use axum::http::header;
+use axum::response::IntoResponse;
+use hearth_chat::{ModelDetails, ModelInfo};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::untagged;
 use crate::Api;
 use crate::answer::{timestamp, unix_seconds};
 use crate::body::Body;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
+use crate::options::{TAG, untagged};
 use crate::reply::merge;
 
 /// Clients compare `version` with the release of Ollama that brought a feature. This one has Responses and messages.
@@ -35,14 +37,28 @@ pub async fn ps(State(api): State<Api>) -> Json<Value> {
     Json(json!({"models": models}))
 }
 
-pub async fn show(State(api): State<Api>, body: Body) -> Result<Json<Value>> {
+/// The model that a request names.
+async fn named(api: &Api, body: &Body) -> Result<ModelDetails> {
     #[derive(Deserialize)]
     struct Fields {
         model: Option<String>,
         name: Option<String>,
     }
     let Fields { model, name } = body.parse()?;
-    let model = api.service.show(untagged(&model.or(name).unwrap_or_default())).await?;
+    Ok(api.service.show(untagged(&model.or(name).unwrap_or_default())).await?)
+}
+
+/// Clients pull to make sure of a model. Downloading is left to the user.
+pub async fn pull(State(api): State<Api>, body: Body) -> Result<impl IntoResponse> {
+    let advise =
+        |error: ApiError| ApiError { message: format!("{error}; download others with `hearth pull`"), ..error };
+    named(&api, &body).await.map_err(advise)?;
+    // As a whole line, it is also a stream.
+    Ok(([(header::CONTENT_TYPE, "application/json")], "{\"status\":\"success\"}\n"))
+}
+
+pub async fn show(State(api): State<Api>, body: Body) -> Result<Json<Value>> {
+    let model = named(&api, &body).await?;
     let capabilities = [("completion", true), ("tools", model.tools), ("thinking", model.thinking)];
     Ok(Json(json!({
         "modified_at": timestamp(unix_seconds(model.modified)),
@@ -59,9 +75,10 @@ pub async fn show(State(api): State<Api>, body: Body) -> Result<Json<Value>> {
 }
 
 fn describe(model: &ModelInfo) -> Value {
+    let name = format!("{}{TAG}", model.name);
     json!({
-        "name": model.name,
-        "model": model.name,
+        "name": name,
+        "model": name,
         "modified_at": timestamp(unix_seconds(model.modified)),
         "size": model.bytes,
         "digest": format!("{:016x}", model.identity),
