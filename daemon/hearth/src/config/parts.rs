@@ -82,7 +82,6 @@ impl Config {
             max_body_bytes: self.max_body_mib.saturating_mul(1 << 20),
             max_requests: self.max_requests,
             log_prompts: self.log_prompts,
-            ..Default::default()
         }
     }
 }
