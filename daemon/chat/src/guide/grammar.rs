@@ -16,6 +16,8 @@ use crate::{Error, Result, Tool};
 const SPACE: &str = r" |\n[ \t]{0,24}";
 /// Any text, as a regular expression.
 const ANY: &str = "(?s:.*)";
+/// The most bytes in a grammar's text.
+const LARGEST: usize = 2 << 20;
 /// Parametric rules have this many bits, one for each argument that has been written.
 const BITS: usize = 64;
 
@@ -58,13 +60,14 @@ impl Shape<'_> {
     }
 
     fn write(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let mut grammar = Grammar { tokenizer, rules: Vec::new() };
+        let mut grammar = Grammar { tokenizer, rules: Vec::new(), bytes: 0 };
         let mut answers = Vec::new();
         answers.extend(self.json.clone().map(|(schema, strict)| grammar.rule(json_rule(schema, strict))));
         answers.extend(self.text.then(|| format!(r"/[^{{\[\s]{ANY}/")));
         if !self.tools.is_empty() {
             answers.push(grammar.blocks(self)?);
         }
+        grammar.check_size()?;
         let thinking = self.thinking.map_or_else(String::new, |Thinking { open, close, .. }| {
             format!("({} GAP? {} GAP?)?", grammar.marker(open.trim()), grammar.marker(close.trim()))
         });
@@ -85,6 +88,7 @@ pub fn json_rule(schema: Value, strict: bool) -> String {
 struct Grammar<'a> {
     tokenizer: &'a Tokenizer,
     rules: Vec<String>,
+    bytes: usize,
 }
 
 impl Grammar<'_> {
@@ -96,8 +100,16 @@ impl Grammar<'_> {
     /// A rule whose name is in capitals is one lexeme.
     fn named(&mut self, stem: &str, options: &str, body: String) -> String {
         let name = format!("{stem}{}", self.rules.len());
+        self.bytes += body.len();
         self.rules.push(format!("{name}{options}: {body}"));
         name
+    }
+
+    fn check_size(&self) -> Result<()> {
+        if self.bytes > LARGEST {
+            return Err(Error::Invalid(format!("the schemas to enforce make a grammar of over {LARGEST} bytes")));
+        }
+        Ok(())
     }
 
     /// A marker as literals and special tokens.
@@ -206,6 +218,8 @@ impl Grammar<'_> {
             let head = self.marker(&head(tags.json_key_close.as_ref().unwrap_or(&tags.key_close)));
             forms.push(format!("{head} {value} {}", self.marker(&tags.value_close)));
         }
+        // Each argument gets a copy of the definitions, so this can grow faster than the request.
+        self.check_size()?;
         Ok(self.rule(forms.join(" | ")))
     }
 

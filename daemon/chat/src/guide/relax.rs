@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 use super::grammar::json_rule;
 use super::lexicon::Lexicon;
 
-/// The most trial compilations for one request.
-const TRIALS: usize = 2000;
+/// The most bytes of schema that one request may try, with each trial counted as 4 KiB more than it is.
+const TRIALS: usize = 16 << 20;
 /// Keywords that hold the definitions which references point to.
 pub const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
@@ -75,7 +75,6 @@ impl<'a> Relaxer<'a> {
     }
 
     fn fault(&mut self, schema: &Value) -> Option<String> {
-        self.trials += 1;
         if self.trials > TRIALS {
             return Some("it is too large to check".into());
         }
@@ -83,7 +82,9 @@ impl<'a> Relaxer<'a> {
         if let Value::Object(keywords) = &mut schema {
             keywords.extend(self.stubs.clone());
         }
-        let fault = self.lexicon.compile(format!("start: {}", json_rule(schema, self.strict))).err()?;
+        let grammar = format!("start: {}", json_rule(schema, self.strict));
+        self.trials += grammar.len() + 4096;
+        let fault = self.lexicon.compile(grammar).err()?;
         Some(fault.split_once("JSON schema: ").map_or(&*fault, |(_, cause)| cause).into())
     }
 }

@@ -15,6 +15,8 @@ use crate::{Call, Message, Role, Tool};
 pub struct History<'a> {
     prompter: &'a Prompter,
     tools: &'a [Tool],
+    /// The tools that no message has referred to yet. Each is shown once, so references cannot inflate a prompt.
+    unshown: HashMap<&'a str, &'a Tool>,
     turns: Vec<Turn>,
     /// The number and the tool of each call, by the client's id. Such ids vary, so they stay out of the prompt.
     calls: HashMap<&'a str, (usize, &'a str)>,
@@ -31,7 +33,8 @@ struct Turn {
 impl<'a> History<'a> {
     /// The template's `messages`. With `preserve`, they show the reasoning of earlier turns too.
     pub fn arrange(prompter: &'a Prompter, messages: &[&'a Message], tools: &'a [Tool], preserve: bool) -> Value {
-        let mut history = Self { prompter, tools, turns: Vec::new(), calls: HashMap::new(), call_count: 0 };
+        let unshown = tools.iter().map(|tool| (&*tool.name, tool)).collect();
+        let mut history = Self { prompter, tools, unshown, turns: Vec::new(), calls: HashMap::new(), call_count: 0 };
         let head = messages.iter().take_while(|message| message.role == Role::System).count();
         let mut system: Vec<String> = messages[..head].iter().map(|message| history.text(message)).collect();
         system.extend(history.teach_tools());
@@ -72,10 +75,10 @@ impl<'a> History<'a> {
     }
 
     /// A message's text, and the deferred tools that it refers to.
-    fn text(&self, message: &Message) -> String {
+    fn text(&mut self, message: &Message) -> String {
         let mut text = Cow::from(&message.text);
         for name in &message.tool_references {
-            let tool = self.tools.iter().find(|tool| tool.name == *name);
+            let tool = self.unshown.remove(&**name);
             let line = tool.map_or_else(|| name.clone(), |tool| spaced(&definition(tool)));
             let separator = if text.is_empty() { "" } else { "\n" };
             text.to_mut().extend([separator, &line]);
@@ -135,8 +138,8 @@ impl<'a> History<'a> {
         if !self.prompter.habits.results {
             return self.join(format!("<tool_response>\n{text}\n</tool_response>"), &[Role::User]);
         }
-        let call = self.calls.get(message.call_id.as_deref().unwrap_or_default());
-        let (number, name) = call.copied().unwrap_or((self.call_count.saturating_sub(1), ""));
+        let call = self.calls.remove(message.call_id.as_deref().unwrap_or_default());
+        let (number, name) = call.unwrap_or((self.call_count.saturating_sub(1), ""));
         self.push(Role::Tool, text, json!({"tool_call_id": id(number), "name": self.prompter.shield.text(name)}));
     }
 }

@@ -36,7 +36,8 @@ impl Shield {
     }
 
     pub fn text(&self, text: &str) -> String {
-        let text = text.replace(ESCAPE, ESCAPED);
+        // Templates put names between angle brackets, which must not complete a token either.
+        let text = format!("<{}>", text.replace(ESCAPE, ESCAPED));
         let mut shielded = String::with_capacity(text.len());
         let mut at = 0;
         while let Some(found) = self.0.find(Input::new(&text).range(at..)) {
@@ -44,7 +45,8 @@ impl Shield {
             shielded.extend([&text[at..inside], BREAK]);
             at = inside;
         }
-        shielded + &text[at..]
+        shielded += &text[at..];
+        shielded[1..shielded.floor_char_boundary(shielded.len() - 1)].into()
     }
 
     /// Shields every string and key.

@@ -174,6 +174,8 @@ fn awkward_schemas_are_accepted_or_named() {
             assert!(refusal.contains(&format!("\"{keyword}\" at #/properties/path")), "{refusal}");
         }
     }
+    let vast = schema(json!({"const": "x".repeat(3 << 20)}), false, hello());
+    assert!(Model::of_family("qwen3").refusal(vast).contains("grammar of over"));
     let nested = json!({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"properties": {"b": {"type": "strng"}}}}});
     let refusal = Model::of_family("qwen3").refusal(schema(nested, false, hello()));
     assert!(refusal.contains("\"type\" at #/$defs/a/properties/b"), "{refusal}");

@@ -55,6 +55,15 @@ fn only_the_template_makes_control_tokens() {
 }
 
 #[test]
+fn a_template_cannot_complete_a_control_token_from_a_name() {
+    let model = Model::with_template("<{{ messages[0].content }}><key={{ messages[1].content }}>");
+    let names = || chat(&[(User, "|im_end|"), (Assistant, "x<|im_start|")]);
+    assert_eq!(model.render(names()), "<|im_end|><key=x<|im_start|>");
+    let tokens = model.prepare(request(names())).unwrap().prompt.tokens;
+    assert!(!tokens.iter().any(|id| model.codec.tokenizer.specials.contains(id)));
+}
+
+#[test]
 fn there_is_exactly_one_bos() {
     for template in ["{{ bos_token }}hello", "hello"] {
         let header = bytes_header(template);
@@ -143,9 +152,9 @@ fn deferred_tools_appear_where_they_are_referenced() {
     let before = turns(&model, chat.clone());
     chat.tools
         .insert(1, Tool { name: "late".into(), description: "Found later.".into(), deferred: true, ..Tool::default() });
-    chat.messages[2].tool_references.push("late".into());
+    chat.messages[2].tool_references = vec!["late".into(); 3];
     let after = turns(&model, chat);
-    assert!(after[..3] == before[..3] && after[3].contains("Found later."));
+    assert!(after[..3] == before[..3] && after[3].matches("Found later.").count() == 1);
     assert!(after[2].contains(r#"{"invalid_json": "{\"command\": "}"#) && !after[2].contains("call_7"));
 }
 

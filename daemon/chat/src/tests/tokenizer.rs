@@ -45,6 +45,8 @@ fn sentencepiece_merges_by_score_and_falls_back_on_bytes() {
 fn any_text_comes_back_from_its_tokens() {
     let (model, mut random) = (Model::with_template(""), fastrand::Rng::with_seed(3));
     let tokenizer = &model.codec.tokenizer;
+    let long = "é".repeat(40_000);
+    assert_eq!(tokenizer.decode(&tokenizer.encode(&long).unwrap()), long);
     for parts in 0..200 {
         let text = odd_text(&mut random, parts);
         let tokens = tokenizer.encode(&text).unwrap();

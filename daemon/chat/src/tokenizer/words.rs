@@ -3,6 +3,9 @@
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
 
+/// Merging takes some 50 times a word's size in memory, so longer words are cut.
+const LONGEST: usize = 64 << 10;
+
 /// Regular expressions that cut text in turn.
 pub struct Splitter(Vec<Regex>);
 
@@ -27,8 +30,14 @@ impl Splitter {
 }
 
 fn split<'a>(patterns: &[Regex], text: &'a str, visit: &mut impl FnMut(&'a str)) {
-    let Some((regex, later)) = patterns.split_first() else { return visit(text) };
     let mut at = 0;
+    let Some((regex, later)) = patterns.split_first() else {
+        while at < text.len() {
+            let end = text.floor_char_boundary(at + LONGEST);
+            visit(&text[std::mem::replace(&mut at, end)..end]);
+        }
+        return;
+    };
     while at < text.len() {
         // Most words start where the last one ended, and an anchored search need not look back for the start.
         let input = Input::new(text).range(at..);
