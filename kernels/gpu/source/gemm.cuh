@@ -6,26 +6,25 @@
 #include "tile.cuh"
 
 // Calls `use(first row, Floats<N>)` on this lane's results for one token, four at a time if that divides a row.
-template <Tile T, class W, int ROWS, int COLS, int OWN, class Use>
-DEVICE void for_own_results(const Weights<T, W, ROWS, COLS, OWN>& weights, int n, int e, Use use) {
-    static_assert(OWN % 4 == 0);
+template <Tile T, class W, int ROWS, int COLS, class Use>
+DEVICE void for_own_results(const Weights<T, W, ROWS, COLS, 4>& weights, int n, int e, Use use) {
     constexpr int N = ROWS % 4 == 0 ? 4 : 1;
-    UNROLL for (int first = 0; first < OWN; first += N) {
+    UNROLL for (int first = 0; first < 4; first += N) {
         Floats<N> results;
         UNROLL for (int i = 0; i < N; i++) results[i] = weights.result(first + i, n, e);
-        if (ROWS % (T.quads() * OWN) == 0 || weights.row() + first < ROWS) use(weights.row() + first, results);
+        if (ROWS % (4 * T.quads()) == 0 || weights.row() + first < ROWS) use(weights.row() + first, results);
     }
 }
 
 // `end(token, column, Floats<N>)` stores the results. A tile's spare places repeat the last token, which so may come
 // more than once: with no branch between the calls, what they load can be under way together.
-template <Tile T, class W, int ROWS, int COLS, int OWN, class End>
+template <Tile T, class W, int ROWS, int COLS, class End>
 DEVICE void gemm(const u8* matrix, const u16* rows, int tokens, End end) {
     const int first = (blockIdx.z * gridDim.x + blockIdx.x) * T.tokens;
     if (first >= tokens) return;
     auto token_of = [&](int i) { return min(first + i, tokens - 1); };
     Activations<T, COLS> x(dynamic_shared(), rows, token_of);
-    Weights<T, W, ROWS, COLS, OWN> weights(dynamic_shared() + x.BYTES, matrix, blockIdx.y);
+    Weights<T, W, ROWS, COLS, 4> weights(dynamic_shared() + x.BYTES, matrix, blockIdx.y);
     if (!multiply(x, weights)) return;
     for_own_tokens<T>([&](int i, int n, int e) {
         for_own_results(weights, n, e, [&](int column, auto results) { end(token_of(i), column, results); });

@@ -15,7 +15,7 @@ struct Tile {
     int slices; // sets of such warps, each on its own 128 columns of a step: for products with few tiles
     int stages; // steps in shared memory at once
     int shared; // bytes that the launch gives
-    int trial;  // an order of copies that is being timed
+    int grain;  // bytes to which copies of weights are aligned
 
     constexpr int threads() const { return warps * slices * WARP; }
     constexpr int depth() const { return slices * 128; }
@@ -47,11 +47,9 @@ template <Tile T, int COLS> struct Activations {
         return token * PITCH + line * 128 + (chunk ^ line % 2 * 2 ^ token % 2) * 16;
     }
 
-    // Starts one half of a step's copies.
-    DEVICE void fetch(u32 step, int half) const {
+    DEVICE void fetch(u32 step) const {
         u8* stage = ring + step % T.stages * STAGE;
         UNROLL for (int i = 0; i < PASSES * LINES; i++) {
-            if (2 * i / (PASSES * LINES) != half) continue;
             const int pass = i / LINES, line = i % LINES;
             if ((pass + 1) * AT_ONCE > T.tokens && pass * AT_ONCE + threadIdx.x / 8 >= T.tokens) continue;
             u8* to = stage + place(threadIdx.x / 8, line, threadIdx.x % 8) + pass * AT_ONCE * PITCH;
@@ -74,11 +72,10 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
     static constexpr int HEIGHT = T.quads() * OWN, ROW_BYTES = W::bytes(COLS);
     // Rows are copied by spans of whole blocks, which may serve two steps.
     static constexpr int PERIOD = ceil_div(W::VALUES, T.depth()), SPAN = W::bytes(PERIOD * T.depth());
-    static constexpr int ALIGN = (ROW_BYTES | SPAN | 16) & -(ROW_BYTES | SPAN | 16);
-    static constexpr int CHUNKS = ceil_div(SPAN + 16 - ALIGN, 16), PITCH = (CHUNKS | 1) * 16;
+    static constexpr int ALIGN = W::IS_FLOAT ? T.grain : (ROW_BYTES | SPAN | T.grain) & -(ROW_BYTES | SPAN | T.grain);
+    static constexpr int CHUNKS = ceil_div(SPAN + T.grain - ALIGN, T.grain) * (T.grain / 16);
+    static constexpr int PITCH = CHUNKS * 16 + (CHUNKS * 16 % (T.grain == 16 ? 32 : 128) ? 0 : T.grain);
     static constexpr int BUFFERS = ceil_div(T.stages - 1, PERIOD) + 1, BYTES = BUFFERS * HEIGHT * PITCH;
-    // Blocks run a step ahead of the tokens, so that decoding them hides behind the previous step's last products.
-    static constexpr int LEAD = !W::IS_FLOAT && T.stages > 1 && T.trial & 8;
     static constexpr bool RAGGED = COLS % (PERIOD * T.depth()) != 0;
 
     u8* ring;
@@ -96,7 +93,7 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
     DEVICE float result(int i, int n, int e) const { return sums[i / 2][n][i % 2 * 2 + e]; }
 
     // Where a span starts in its first chunk.
-    static DEVICE u32 skew(u32 row, u32 span) { return (row * ROW_BYTES + span * SPAN) % 16; }
+    static DEVICE u32 skew(u32 row, u32 span) { return W::IS_FLOAT ? 0 : (row * ROW_BYTES + span * SPAN) % T.grain; }
     DEVICE u8* staged(u32 span, u32 quad, int i) const {
         return ring + (span % BUFFERS * HEIGHT + quad) * PITCH + i * T.quads() * PITCH;
     }
@@ -107,7 +104,7 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
         // A thread always has the same chunk of a row, so that its addresses differ by constants.
         constexpr int AT_ONCE = T.threads() / CHUNKS;
         const u32 span = step / PERIOD, quad = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-        if (step * T.depth() >= COLS || step % PERIOD != 0 || quad >= AT_ONCE) return;
+        if (step % PERIOD != 0 || quad >= AT_ONCE) return;
         u32 place = chunk;
         if constexpr (W::IS_FLOAT) place = shuffled(chunk / (W::BYTES / 2)) * (W::BYTES / 2) + chunk % (W::BYTES / 2);
         const u8* from = matrix + (quad * OWN * ROW_BYTES + chunk * 16 + span * SPAN);
@@ -119,12 +116,6 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
                 const u8* source = from - back + (first * OWN + i) * ROW_BYTES;
                 u8* target = to + (i * T.quads() + first) * PITCH;
                 const bool inside = first_row + row < ROWS && (int)(span * SPAN + chunk * 16) - back < ROW_BYTES;
-#if __CUDA_ARCH__ >= 800
-                if constexpr (T.trial & 4) {
-                    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
-                    continue;
-                }
-#endif
                 if constexpr (ROWS % HEIGHT == 0 && !RAGGED && CHUNKS * 16 <= SPAN + 16) copy_async(target, source);
                 else copy_async(target, source, inside);
             }
@@ -201,34 +192,22 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
 template <Tile T, int COLS, class... Ws> DEVICE bool multiply(const Activations<T, COLS>& x, Ws&... weights) {
     static_assert((Activations<T, COLS>::BYTES + ... + Ws::BYTES) <= T.shared);
     constexpr int STEPS = ceil_div(COLS, T.depth()), AHEAD = T.stages - 1;
-    // A step's copies come in three pieces. Weights go first, as they have the longest way.
-    auto fetch = [&](u32 step, int piece) {
-        if (piece == 0) (weights.fetch(step + Ws::LEAD), ...);
-        else if (step < STEPS) x.fetch(step, piece - 1);
-        if (piece == 2) copy_commit();
+    auto fetch = [&](u32 step) {
+        // Weights go first, as they have the longer way.
+        if (step < STEPS) (weights.fetch(step), ...), x.fetch(step);
+        copy_commit();
     };
-    auto fetch_whole = [&](u32 step) { fetch(step, 0), fetch(step, 1), fetch(step, 2); };
 
-    ((Ws::LEAD ? weights.fetch(0) : void()), ...);
-    copy_commit();
-    NO_UNROLL for (u32 step = 0; step != AHEAD; step++) fetch_whole(step);
-    if constexpr ((Ws::LEAD || ...)) {
-        copy_wait<AHEAD>();
-        __syncthreads();
-        ((Ws::LEAD ? weights.decode(0) : void()), ...);
-    }
+    NO_UNROLL for (u32 step = 0; step != AHEAD; step++) fetch(step);
     NO_UNROLL for (u32 step = 0; step < STEPS; step++) {
-        if constexpr (AHEAD == 0) __syncthreads(), fetch_whole(step);
+        if constexpr (AHEAD == 0) __syncthreads(), fetch(step);
         copy_wait<(AHEAD > 0 ? AHEAD - 1 : 0)>();
         __syncthreads();
-        if (AHEAD > 0 && T.trial % 4 == 1) fetch_whole(step + AHEAD);
-        ((Ws::LEAD ? void() : weights.decode(step)), ...);
+        (weights.decode(step), ...);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-            // Spread over the step, the copies do not hold up the loads that feed the matrix units.
-            if (AHEAD > 0 && T.trial % 4 == 0 && eighth < 3) fetch(step + AHEAD, eighth);
-            if (AHEAD > 0 && T.trial % 4 == 2 && eighth == 1) fetch_whole(step + AHEAD);
+            // Any earlier, the copies hold up the loads that start the matrix units: 5 to 9% slower on an H100.
+            if (AHEAD > 0 && eighth == 1) fetch(step + AHEAD);
             (weights.convert(step, eighth), ...);
-            ((Ws::LEAD && eighth == 3 ? weights.decode(step + 1) : void()), ...);
             UNROLL for (int n = 0; n < T.tokens / 8; n++) {
                 uint4 b = x.load(step, eighth, n);
                 (weights.accumulate(n, 0, b.x, b.y), ...);

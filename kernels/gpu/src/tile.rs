@@ -14,7 +14,7 @@ const MOST_STAGES: usize = 5;
 pub struct Tile {
     /// Its tokens, a multiple of 8.
     pub tokens: usize,
-    /// Warps side by side, each with 16 rows for each operand.
+    /// Warps side by side, each with 32 rows.
     pub warps: usize,
     /// Sets of such warps that split the columns.
     pub slices: usize,
@@ -24,18 +24,18 @@ pub struct Tile {
     pub stages: usize,
     /// Bytes of shared memory.
     pub shared: usize,
-    /// An order of copies that is being timed.
-    pub trial: usize,
+    /// Bytes to which copies of weights are aligned.
+    pub grain: usize,
 }
 
 /// The weights that a warp multiplies: the format of each 16 of its rows.
 #[derive(Clone, Copy)]
-pub(crate) struct Operands<'a> {
-    pub formats: &'a [Format],
+pub(crate) struct Operands {
+    pub formats: [Format; 2],
     pub cols: usize,
 }
 
-impl Operands<'_> {
+impl Operands {
     pub(crate) fn check(self) -> Result<Self> {
         let unit = |format: Format| if format.is_float() { 8 } else { format.block_len() };
         match self.formats.iter().find(|&&format| self.cols == 0 || !self.cols.is_multiple_of(unit(format))) {
@@ -50,7 +50,7 @@ impl Operands<'_> {
 impl Tile {
     /// A wish, which [`Tile::fitted`] completes.
     pub const fn new(tokens: usize, warps: usize, slices: usize, blocks: usize) -> Tile {
-        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0, trial: 0 }
+        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0, grain: 16 }
     }
 
     /// With as many stages as leave room for its blocks. Where not even one does, it gives up blocks, slices and warps.
@@ -80,6 +80,11 @@ impl Tile {
         self.stages > 1 || self.blocks > 1 || !can.async_copy
     }
 
+    /// The stored rows that it multiplies.
+    pub(crate) fn height(self) -> usize {
+        32 * self.warps
+    }
+
     fn depth(self) -> usize {
         128 * self.slices
     }
@@ -89,8 +94,14 @@ impl Tile {
         let weights = formats.iter().map(|format| {
             let period = format.block_len().div_ceil(self.depth());
             let span = format.bytes(period * self.depth());
-            let align = 1 << (format.bytes(cols) | span | 16).trailing_zeros();
-            let pitch = ((span + 16 - align).div_ceil(16) | 1) * 16;
+            let align = if format.is_float() {
+                self.grain
+            } else {
+                1 << (format.bytes(cols) | span | self.grain).trailing_zeros()
+            };
+            let copied = (span + self.grain - align).next_multiple_of(self.grain);
+            let pitch =
+                copied + if copied.is_multiple_of(if self.grain == 16 { 32 } else { 128 }) { self.grain } else { 0 };
             ((self.stages - 1).div_ceil(period) + 1) * self.warps * 16 * pitch
         });
         self.stages * self.tokens * 2 * self.depth() + weights.sum::<usize>()
@@ -112,10 +123,10 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tile { tokens, warps, slices, stages, shared, trial, .. } = self;
+        let Tile { tokens, warps, slices, stages, shared, grain, .. } = self;
         write!(
             f,
-            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}, .trial = {trial}}}"
+            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}, .grain = {grain}}}"
         )
     }
 }
@@ -141,7 +152,7 @@ mod tests {
         let wishes = [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(32, 1, 4, 1)];
         for (can, wish) in cards.iter().flat_map(|can| wishes.map(|wish| (can, wish))) {
             for (&format, cols) in Format::ALL.iter().flat_map(|format| [256, 2304].map(|cols| (format, cols))) {
-                let operands = Operands { formats: &[format; 2], cols };
+                let operands = Operands { formats: [format; 2], cols };
                 let tile = wish.fitted(operands, can);
                 assert!(can.blocks_per_sm(tile.shared) >= tile.blocks, "{format:?} {tile:?}");
                 assert!(tile.narrowed(8, operands).bytes(operands) <= tile.shared);
@@ -151,7 +162,7 @@ mod tests {
 
     #[test]
     fn rows_of_broken_blocks_are_refused() {
-        let error = Operands { formats: &[Format::Q8_0, Format::Q4_K], cols: 640 }.check().err().unwrap();
+        let error = Operands { formats: [Format::Q8_0, Format::Q4_K], cols: 640 }.check().err().unwrap();
         assert_eq!(error.to_string(), "the GPU cannot run Q4_K rows of 640 values: no multiple of 256");
     }
 }

@@ -1,10 +1,8 @@
-//! Checks the kernels on this machine's card, then times them at the shapes of a 35B mixture-of-experts model.
 //!
 //! `cargo run --release -p hearth-gpu --example kernels [SECTION..]`
 
 mod attention;
 mod launch;
-mod mix;
 mod products;
 mod recurrent;
 
@@ -27,7 +25,6 @@ const SECTIONS: &[(&str, Section)] = &[
     ("attention-knobs", attention::knobs),
     ("attention-read", attention::read),
     ("attention-write", attention::write),
-    ("mix", mix::run),
     ("dense", products::dense),
     ("experts", products::experts),
     ("recurrent", recurrent::run),

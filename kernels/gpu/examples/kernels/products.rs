@@ -14,55 +14,24 @@ const TOKENS: [usize; 5] = [64, 256, 1024, 4096, MAX_TOKENS];
 const AREA: usize = 160 << 20;
 
 pub fn dense(device: &Device) -> Result<()> {
-    let rivals = [
-        (Tile::new(128, 4, 1, 2), 4),
-        (Tile { trial: 1, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 2, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 8, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 9, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 10, ..Tile::new(128, 4, 1, 2) }, 4),
-        (Tile { trial: 8, ..Tile::new(128, 8, 1, 1) }, 4),
-        (Tile { trial: 10, ..Tile::new(128, 8, 1, 1) }, 4),
-        (Tile { trial: 10, ..Tile::new(64, 4, 1, 3) }, 4),
-        (Tile { trial: 10, ..Tile::new(64, 2, 2, 1) }, 4),
-        (Tile { trial: 10, ..Tile::new(32, 1, 4, 1) }, 4),
-        (Tile::new(128, 8, 1, 1), 4),
-        (Tile { trial: 2, ..Tile::new(128, 8, 1, 1) }, 4),
-        (Tile::new(64, 4, 1, 3), 4),
-        (Tile::new(128, 4, 2, 1), 4),
-        (Tile::new(64, 2, 2, 1), 4),
-        (Tile::new(64, 2, 4, 1), 4),
-        (Tile::new(32, 2, 2, 2), 4),
-        (Tile::new(32, 1, 4, 1), 4),
-        (Tile { trial: 1, ..Tile::new(32, 1, 4, 1) }, 4),
+    let rivals = [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
+    let shapes = [
+        (Q8_0, 8192, 2048),
+        (Q8_0, 2048, 4096),
+        (Q8_0, 512, 2048),
+        (F32, 256, 2048),
+        (F32, 32, 2048),
+        (Q4_K, 8192, 2048),
+        (Q6_K, 8192, 2048),
     ];
-    let shapes = [(Q8_0, 8192, 2048), (Q8_0, 2048, 4096), (Q8_0, 512, 2048), (F32, 256, 2048), (Q4_K, 8192, 2048)];
     let (stream, x, out) =
         (device.stream()?, noise(device, MAX_TOKENS * 4096 * 2)?, device.alloc(MAX_TOKENS * 8192 * 4)?);
-    let more = noise(device, out.bytes())?;
-    println!("us for {TOKENS:?} tokens, and TFLOP/s for the last; tiles are tokens,warps,slices,blocks,own");
+    println!("us for {TOKENS:?} tokens, and TFLOP/s for the last; tiles are tokens,warps,slices,blocks");
     for (format, rows, cols) in shapes {
-        let (shape, end) = (
-            MatrixShape { format, rows, cols },
-            Epilogue { parameters: "float* out, u64 more".into(), ..Epilogue::store(rows) },
-        );
+        let (shape, end) = (MatrixShape { format, rows, cols }, Epilogue::store(rows));
         let mut gemms = vec![("default".to_string(), Gemm::new(device.info(), shape, &end)?)];
-        let before = [
-            ("no stores", "if (result[0] != 1e30f) return;"),
-            ("residual", "result[0] += ((float*)more)[(u64)token * 8192 + column];"),
-        ];
-        for (name, before) in before {
-            let end = Epilogue {
-                body: format!("{before} {}", end.body),
-                parameters: "float* out, u64 more".into(),
-                ..end.clone()
-            };
-            gemms.push((name.into(), Gemm::new(device.info(), shape, &end)?));
-        }
-        for (tile, own) in rivals {
-            let name = format!("{},{own}", name(tile));
-            gemms.push((name, Gemm::with_tiles(device.info(), shape, &end, &[tile], own)?));
+        for tile in rivals.into_iter().flat_map(|tile| [tile, Tile { grain: 32, ..tile }]) {
+            gemms.push((name(tile), Gemm::with_tiles(device.info(), shape, &end, &[tile])?));
         }
         device.compile(&Vec::from_iter(gemms.iter().flat_map(|(_, gemm)| gemm.sources().to_vec())))?;
         let matrix = padded(&random::matrix(format, rows, cols, 1).data);
@@ -73,7 +42,7 @@ pub fn dense(device: &Device) -> Result<()> {
             for tokens in TOKENS {
                 let at = |call: usize| area.address() + (call % (AREA / matrix.len()) * matrix.len()) as u64;
                 let us = time(&stream, if tokens > 1024 { 2 } else { 16 }, |call| {
-                    gemm.launch(&stream, at(call), x.address(), tokens, &[&out, &more])
+                    gemm.launch(&stream, at(call), x.address(), tokens, &[&out])
                 })?;
                 print!("{us:7.1}");
                 if tokens == MAX_TOKENS {
@@ -92,21 +61,11 @@ pub fn experts(device: &Device) -> Result<()> {
 
 fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     let rivals: [(Tile, &[usize]); _] = [
-        (Tile::new(128, 4, 1, 2), &[16, 32, 64, 96]),
-        (Tile { trial: 1, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
-        (Tile { trial: 2, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
-        (Tile { trial: 4, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
-        (Tile { trial: 1, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
-        (Tile { trial: 4, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
-        (Tile { trial: 8, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
-        (Tile { trial: 10, ..Tile::new(128, 4, 1, 2) }, &[16, 32, 64, 96]),
-        (Tile { trial: 10, ..Tile::new(96, 4, 1, 2) }, &[16, 32, 64]),
-        (Tile { trial: 10, ..Tile::new(64, 4, 1, 3) }, &[8, 16, 32, 48]),
-        (Tile { trial: 9, ..Tile::new(32, 4, 1, 4) }, &[8, 16]),
-        (Tile::new(96, 4, 1, 2), &[16, 32, 64]),
+        (Tile::new(128, 4, 1, 2), &[32, 64, 96]),
+        (Tile { grain: 32, ..Tile::new(128, 4, 1, 2) }, &[32, 64, 96]),
         (Tile::new(64, 4, 1, 3), &[8, 16, 32, 48]),
-        (Tile::new(32, 4, 1, 4), &[8, 16]),
-        (Tile::new(32, 2, 2, 4), &[8, 16]),
+        (Tile { grain: 32, ..Tile::new(64, 4, 1, 3) }, &[8, 16, 32, 48]),
+        (Tile { grain: 32, ..Tile::new(64, 4, 1, 2) }, &[8, 16, 32, 48]),
     ];
     let (count, used, width, hidden, all) = (256, 8, 2048, 512, Columns::all(256));
     let matrices = formats.map(|format| padded(&random::matrix(format, hidden, width, 1).data));
@@ -162,6 +121,6 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     Ok(())
 }
 
-fn name(Tile { tokens, warps, slices, blocks, trial, .. }: Tile) -> String {
-    format!("{tokens},{warps},{slices},{blocks}/{trial}")
+fn name(Tile { tokens, warps, slices, blocks, grain, .. }: Tile) -> String {
+    format!("{tokens},{warps},{slices},{blocks}/{grain}")
 }

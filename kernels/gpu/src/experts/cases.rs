@@ -17,14 +17,21 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
     };
     let passes = [
         (shape(5, 2, Mixing::Softmax, [Q4_K, Q4_K, Q8_0], 256, 96), 170, 0),
-        (shape(70, 3, Mixing::Normalized, [IQ3_XXS, BF16, IQ4_NL], 256, 32), 40, 2),
+        (shape(70, 3, Mixing::Normalized, [IQ3_XXS, BF16, IQ4_NL], 256, 32), 40, 1),
     ];
     let mut cases = vec![];
     for (shape, tokens, family) in passes {
         let experts =
             Experts::with_tiles(info, shape, &[Family { from: 0, ..FAMILIES[family] }]).expect("within the limits");
         let name = format!("experts, {} of {} in {:?}, {tokens} tokens", shape.used, shape.count, shape.formats);
-        cases.push(Case::new(name, experts.sources().to_vec(), move |stream| multiply(stream, &experts, tokens)));
+        cases.push(Case::new(name, experts.sources().to_vec(), move |stream| {
+            let (mut got, want) = multiply(stream, &experts, tokens)?;
+            // Atomics order each expert's tokens anew, which must change no bit.
+            if family == 0 && multiply(stream, &experts, tokens)?.0 != got {
+                got[0] = f32::NAN;
+            }
+            Ok((got, want))
+        }));
     }
     let mut routing = Experts::new(info, shape(512, 10, Mixing::Plain, [F16; 3], 8, 8)).expect("within the limits");
     routing.kernels.sources.truncate(GROUP + 1);

@@ -10,10 +10,11 @@ use crate::launcher::Kernels;
 use crate::tile::{Family, Operands, Tile};
 use crate::{Columns, Error, Info, Launch, Result, Source, Stream};
 
-const FAMILIES: [Family; 3] = [
+/// On an H100, with 256 experts of 2048 × 512, the second is 5% faster at an average of 32 tokens and 11% slower at 128.
+/// A third one of 32 tokens gained under 5% on the shortest prompts.
+const FAMILIES: [Family; 2] = [
     Family { tile: Tile::new(128, 4, 1, 2), narrower: &[32, 64, 96], from: 48 },
-    Family { tile: Tile::new(64, 4, 1, 3), narrower: &[16, 32], from: 12 },
-    Family { tile: Tile::new(32, 4, 1, 4), narrower: &[8, 16], from: 0 },
+    Family { tile: Tile::new(64, 4, 1, 3), narrower: &[8, 16, 32, 48], from: 0 },
 ];
 
 const ROUTE: usize = 0;
@@ -91,9 +92,10 @@ impl Experts {
         if used == 0 || used > count.min(32) || count > 1024 {
             return Err(Error::Unsupported(format!("{used} of {count} experts: the limit is 32 of 1024")));
         }
-        let (widen, narrow) = ([gate, up], [down; 2]);
-        let operands =
-            [Operands { formats: &widen, cols: width }.check()?, Operands { formats: &narrow, cols: hidden }.check()?];
+        let operands = [
+            Operands { formats: [gate, up], cols: width }.check()?,
+            Operands { formats: [down; 2], cols: hidden }.check()?,
+        ];
         let source = |name: &str, bounds: &str, parameters: &str, call: &str| {
             let (constants, kernel) = (shape.constants(), format!("KERNEL({bounds}) {name}(Pass pass{parameters})"));
             Source::new(name, format!("#include \"experts.cuh\"\n{constants}\n{kernel} {{ {call}; }}"))
@@ -154,7 +156,7 @@ impl Experts {
     pub fn product(&self, half: usize, stream: &Stream, routing: &Routing, slots: u64, rows: u64) -> Result<()> {
         let (pass, choice) = (self.pass(routing), self.choose(routing.tokens));
         let (tile, height) = (self.tiles[choice].1[half], [2 * self.shape.hidden, self.shape.width][half]);
-        let launch = tile.launch([height.div_ceil(32 * tile.warps), pass.batch_count as usize, 1]);
+        let launch = tile.launch([height.div_ceil(tile.height()), pass.batch_count as usize, 1]);
         self.kernels.launch(stream, PRODUCTS + 2 * choice + half, launch, &[&pass, &slots, &rows])
     }
 

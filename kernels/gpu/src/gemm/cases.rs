@@ -26,7 +26,7 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
 
 fn case(info: &Info, shape: MatrixShape, tokens: usize, tile: Tile) -> Case {
     let MatrixShape { format, rows, cols } = shape;
-    let gemm = Gemm::with_tiles(info, shape, &Epilogue::store(rows), &[tile], 4).expect("the rows are whole blocks");
+    let gemm = Gemm::with_tiles(info, shape, &Epilogue::store(rows), &[tile]).expect("the rows are whole blocks");
     Case::new(format!("product, {format:?} {rows} × {cols}, {tokens} tokens"), gemm.sources().to_vec(), move |stream| {
         let (matrix, mut x) = (random::matrix(format, rows, cols, 1), random::values(tokens * cols, 2));
         let (stored, input) =

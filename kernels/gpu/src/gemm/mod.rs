@@ -11,7 +11,7 @@ use crate::{Arg, Epilogue, Info, Result, Source, Stream};
 
 /// From the largest, which is fastest once it fills the card, to the smallest.
 const TILES: [Tile; 4] =
-    [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 2), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
+    [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
 
 /// Token tiles that run together over all the rows.
 const BAND: usize = 8;
@@ -29,8 +29,7 @@ pub struct MatrixShape {
 
 /// Multiplies many tokens with any matrix of one shape.
 pub struct Gemm {
-    rows: usize,
-    own: usize,
+    shape: MatrixShape,
     sms: usize,
     tiles: Vec<Tile>,
     kernels: Kernels,
@@ -39,29 +38,22 @@ pub struct Gemm {
 impl Gemm {
     /// Chooses the kernels, and compiles nothing.
     pub fn new(info: &Info, shape: MatrixShape, epilogue: &Epilogue) -> Result<Gemm> {
-        Gemm::with_tiles(info, shape, epilogue, &TILES, 4)
+        Gemm::with_tiles(info, shape, epilogue, &TILES)
     }
 
     /// As [`Self::new`], for benchmarks of other tiles.
-    pub fn with_tiles(
-        info: &Info,
-        shape: MatrixShape,
-        epilogue: &Epilogue,
-        wishes: &[Tile],
-        own: usize,
-    ) -> Result<Gemm> {
+    pub fn with_tiles(info: &Info, shape: MatrixShape, epilogue: &Epilogue, wishes: &[Tile]) -> Result<Gemm> {
         let MatrixShape { format, rows, cols } = shape;
-        let (formats, can) = (vec![format; own / 2], &info.capabilities);
-        let operands = Operands { formats: &formats, cols }.check()?;
+        let (operands, can) = (Operands { formats: [format; 2], cols }.check()?, &info.capabilities);
         let mut tiles: Vec<_> = wishes.iter().map(|wish| wish.fitted(operands, can)).collect();
         let smallest = tiles.pop();
-        tiles.retain(|tile| tile.overlaps(can) && rows > tile.warps * own * 4);
+        tiles.retain(|tile| tile.overlaps(can) && tile.height() <= 2 * rows.next_multiple_of(32));
         tiles.extend(smallest);
         let kernels = Kernels::new(tiles.iter().map(|tile| {
-            let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}, {own}>(matrix_, x_, tokens_, end)");
+            let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}>(matrix_, x_, tokens_, end)");
             epilogue.kernel("gemm", &tile.bounds(), "const u8* matrix_, const u16* x_, int tokens_", &call)
         }));
-        Ok(Gemm { rows, own, sms: info.sms, tiles, kernels })
+        Ok(Gemm { shape, sms: info.sms, tiles, kernels })
     }
 
     /// Its kernels, to be compiled ahead together with others.
@@ -69,8 +61,8 @@ impl Gemm {
         &self.kernels.sources
     }
 
-    /// Multiplies `x`, `tokens` rows of f16, with `matrix`. Both start at a multiple of 16 bytes, and the 16 bytes after
-    /// the matrix are readable. `end` holds the epilogue's arguments.
+    /// Multiplies `x`, `tokens` rows of f16, with `matrix`. Both start at a multiple of 16 bytes, and the 16 bytes
+    /// after the matrix are readable. `end` holds the epilogue's arguments.
     pub fn launch(&self, stream: &Stream, matrix: u64, x: u64, tokens: usize, end: &[&dyn Arg]) -> Result<()> {
         let index = self.choose(tokens);
         let [across, down] = self.count(self.tiles[index], tokens);
@@ -80,15 +72,47 @@ impl Gemm {
 
     /// Tiles along the tokens and along the rows.
     fn count(&self, tile: Tile, tokens: usize) -> [usize; 2] {
-        [tokens.div_ceil(tile.tokens), self.rows.div_ceil(tile.warps * self.own * 8)]
+        [tokens.div_ceil(tile.tokens), self.shape.rows.div_ceil(tile.height())]
     }
 
-    /// The largest tile that is more than half used and keeps most of the card busy.
+    /// The tile with which the busiest multiprocessor ends first. The costs are fitted to an H100: a block's time
+    /// follows the bytes that it copies far more than its products, and a block that lacks its partner takes longer.
     fn choose(&self, tokens: usize) -> usize {
-        let suits = |&tile: &Tile| {
-            2 * tokens > tile.tokens
-                && 4 * self.count(tile, tokens).iter().product::<usize>() >= 3 * self.sms * tile.blocks
+        let cost = |tile: Tile| {
+            let blocks = self.count(tile, tokens).iter().product::<usize>().div_ceil(self.sms);
+            let weights = self.shape.rows.min(tile.height()) * self.shape.format.bytes(256);
+            let block = 4096 + 512 * tile.tokens + weights + tile.tokens * tile.height();
+            block * (5 * blocks).max(if tile.blocks > 1 { 6 } else { 0 })
         };
-        self.tiles.iter().position(suits).unwrap_or(self.tiles.len() - 1)
+        (0..self.tiles.len()).min_by_key(|&index| cost(self.tiles[index])).expect("the smallest tile is always kept")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Capabilities;
+
+    /// Each of these tiles was the fastest of the four for its product.
+    #[test]
+    fn chooses_what_an_h100_prefers() {
+        let info = Info { name: String::new(), arch: String::new(), sms: 132, capabilities: Capabilities::HOPPER };
+        let products = [
+            (Format::Q8_0, 8192, 2048, 64, 2),
+            (Format::Q8_0, 8192, 2048, 256, 0),
+            (Format::Q8_0, 8192, 2048, 8192, 0),
+            (Format::Q8_0, 2048, 4096, 64, 3),
+            (Format::Q8_0, 2048, 4096, 256, 2),
+            (Format::Q8_0, 2048, 4096, 1024, 0),
+            (Format::Q8_0, 512, 2048, 1024, 2),
+            (Format::F32, 256, 2048, 1024, 2),
+            (Format::F32, 32, 2048, 1024, 3),
+            (Format::F32, 32, 2048, 8192, 2),
+        ];
+        for (format, rows, cols, tokens, best) in products {
+            let gemm = Gemm::new(&info, MatrixShape { format, rows, cols }, &Epilogue::default()).unwrap();
+            let size = |tile: Tile| (tile.tokens, tile.height());
+            assert_eq!(size(gemm.tiles[gemm.choose(tokens)]), size(TILES[best]), "{rows} rows, {tokens} tokens");
+        }
     }
 }
