@@ -186,37 +186,6 @@ DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory");
 template <int PENDING = 0> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #endif
 
-#if HAS_BULK_COPY
-// Copies of any multiple of 16 bytes from global to shared memory, which cost one thread one instruction. They report to a
-// `ticket` in shared memory, in rounds of `copies` copies. A barrier must come between this call and the first copy.
-DEVICE void bulk_prepare(u64* ticket, u32 copies) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(ticket)), "r"(copies)
-                 : "memory");
-}
-
-// A copy of no bytes counts too.
-DEVICE void bulk_copy(u64* ticket, void* to, const void* from, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(ticket)), "r"(bytes) : "memory");
-    if (!bytes) return;
-#if __CUDA_ARCH__ >= 1000
-#define BULK_TARGET "cta"
-#else
-#define BULK_TARGET "cluster"
-#endif
-    asm volatile("cp.async.bulk.shared::" BULK_TARGET ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(ticket))
-                 : "memory");
-}
-
-// Waits for the bytes of a round, counted from 0. The next round must not begin until every waiter has returned.
-DEVICE void bulk_wait(u64* ticket, u32 round) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-                     shared_address(ticket)),
-                 "r"(round % 2)
-                 : "memory");
-}
-#endif
-
 // Fetches the 128-byte line around `p`.
 DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
@@ -225,16 +194,6 @@ DEVICE void prefetch_l2(const void* p, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
     if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 #endif
-}
-
-// Loads 16 bytes that this block reads once, such as weights. Like a plain load, it can be issued before `dependent_wait`,
-// whereas the compiler moves loads through `__ldg` or a `const __restrict__` pointer behind that.
-DEVICE uint4 load_streaming(const uint4* p) {
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(p));
-    return v;
 }
 
 // Loads 16 bytes past every cache that could hold an older value: for what the host or another block has just written.
@@ -278,7 +237,8 @@ DEVICE void sleep_nanoseconds(u32 n) { __nanosleep(n); }
 // Lets the next kernel start, if it was launched as dependent, once every block of this one has called this or ended.
 DEVICE void dependent_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Waits until the kernel before has ended and its writes are visible. What an earlier kernel writes must not be read
-// through a `const __restrict__` pointer: the compiler may move such a load above the wait.
+// Waits until the kernel before has ended and its writes are visible. Plain loads, copies and prefetches stay on their side
+// of it. A load through `__ldg` or a `const __restrict__` pointer may cross it either way, so such a load must not read what
+// an earlier kernel of the chain writes, and it gains nothing by standing first.
 DEVICE void dependent_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #endif

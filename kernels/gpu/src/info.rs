@@ -18,8 +18,6 @@ pub struct Info {
 pub struct Capabilities {
     /// Copies from global to shared memory that pass by the registers.
     pub async_copy: bool,
-    /// The same for a whole range, as one instruction.
-    pub bulk_copy: bool,
     /// Matrix instructions of depth 16.
     pub mma_k16: bool,
     /// A warp's integer reduction as one instruction.
@@ -43,16 +41,9 @@ impl Capabilities {
     pub const BLACKWELL: Self = Self::of_cuda(120, 99 << 10, 100 << 10);
 
     pub(crate) const fn of_cuda(arch: u32, shared_per_block: usize, shared_per_sm: usize) -> Self {
-        let (ampere, hopper) = (arch >= 80, arch >= 90);
-        Self {
-            async_copy: ampere,
-            bulk_copy: hopper,
-            mma_k16: ampere,
-            redux: ampere,
-            dependent_launch: hopper,
-            shared_per_block,
-            shared_per_sm,
-        }
+        let ampere = arch >= 80;
+        let dependent_launch = arch >= 90;
+        Self { async_copy: ampere, mma_k16: ampere, redux: ampere, dependent_launch, shared_per_block, shared_per_sm }
     }
 
     /// How many blocks with `shared` bytes each fit in a multiprocessor's shared memory.
@@ -64,7 +55,6 @@ impl Capabilities {
     pub(crate) fn intersection(self, other: Self) -> Self {
         Self {
             async_copy: self.async_copy && other.async_copy,
-            bulk_copy: self.bulk_copy && other.bulk_copy,
             mma_k16: self.mma_k16 && other.mma_k16,
             redux: self.redux && other.redux,
             dependent_launch: self.dependent_launch && other.dependent_launch,
@@ -76,7 +66,6 @@ impl Capabilities {
     pub(crate) fn macros(&self) -> String {
         let macros = [
             ("HAS_ASYNC_COPY", self.async_copy.into()),
-            ("HAS_BULK_COPY", self.bulk_copy.into()),
             ("HAS_MMA_K16", self.mma_k16.into()),
             ("HAS_REDUX", self.redux.into()),
             ("HAS_DEPENDENT_LAUNCH", self.dependent_launch.into()),

@@ -1,6 +1,7 @@
 //! Turns a plan into launches. Products and experts differ between writing and reading and have modules of their own.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::ops::RangeInclusive;
 
 use hearth_gpu::attention::{Attention, Call, Shape};
@@ -85,7 +86,7 @@ pub struct Lowering<'a> {
     pub dense: Dense,
     /// The layers that have experts.
     pub layers: Vec<Layer>,
-    attentions: HashMap<Shape, Attention>,
+    attentions: HashMap<Shape, Arc<Attention>>,
 }
 
 impl<'a> Lowering<'a> {
@@ -230,9 +231,10 @@ impl Writer<'_, '_> {
         let plan::Attention { head_size: size, scale, window, out, .. } = *step;
         let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size };
         if !self.all.attentions.contains_key(&shape) {
-            self.all.attentions.insert(shape, Attention::new(self.all.device, shape)?);
+            self.all.attentions.insert(shape, Arc::new(Attention::new(self.all.device.info(), shape)?));
         }
         let attention = self.all.attentions[&shape].clone();
+        self.needs(attention.sources());
         let layer_offset = self.state(0, shape.page_bytes());
         let q = self.temporary(move |tokens, _| 2 * shape.heads * size * tokens);
         let sizer = attention.clone();
@@ -256,9 +258,7 @@ impl Writer<'_, '_> {
         let sinks = step.sinks.as_ref().map(|sinks| self.all.dense.place_vector(sinks));
         self.push(move |frame| {
             let call = Call {
-                parts: frame.bases.parts,
-                part_count: frame.parts,
-                tokens: frame.tokens,
+                parts: frame.parts(),
                 layer_offset,
                 q: frame.get(q),
                 out: frame.buffers[out],

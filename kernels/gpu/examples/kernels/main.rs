@@ -2,7 +2,6 @@
 //! `cargo run --release -p hearth-gpu --example kernels [SECTION..]`
 
 mod attention;
-mod launch;
 mod products;
 mod recurrent;
 
@@ -21,8 +20,6 @@ const SECTIONS: &[(&str, Section)] = &[
     ("check", check),
     ("check-ampere", |device| check(&device.limited_to(Capabilities::AMPERE))),
     ("check-turing", |device| check(&device.limited_to(Capabilities::TURING))),
-    ("launch", launch::chains),
-    ("attention-knobs", attention::knobs),
     ("attention-read", attention::read),
     ("attention-write", attention::write),
     ("dense", products::dense),

@@ -59,12 +59,6 @@ struct Copy {
     u32 group;
 };
 
-struct BulkCopy {
-    void *ticket, *to;
-    const void* from;
-    u32 bytes;
-};
-
 struct Block;
 struct Thread {
     void* stack;
@@ -84,8 +78,6 @@ struct Block {
     Barrier barrier;
     bool waited;
     u64 first_spin;
-    u32 bulk_count;
-    BulkCopy bulk_copies[MAX_COPIES];
     Warp warps[MAX_THREADS / 32];
     Thread threads[MAX_THREADS];
     Copy copies[MAX_THREADS][MAX_COPIES];
@@ -161,21 +153,18 @@ inline u64 now() {
     return time[0] * 1'000'000'000 + time[1];
 }
 
-// Lets the block's other threads run first.
-[[gnu::noinline]] UNCHECKED void yield() {
+// For each step of what may be a spin: now and then, lets the block's other threads and the host run.
+[[gnu::noinline]] UNCHECKED void spin() {
+    if (++self->spins % 512) return;
     hold_if_early();
     Block& block = *self->block;
     if (!block.first_spin) block.first_spin = now();
     if (now() - block.first_spin > SPIN_LIMIT_NS) fail("a spin does not end");
+    usleep(20);
     Thread** end = &block.ready;
     while (*end) end = &(*end)->next;
     push(*end, self);
     suspend();
-}
-
-// For each step of what may be a spin: now and then, lets the other threads and the host run.
-UNCHECKED void spin() {
-    if (++self->spins % 512 == 0) usleep(20), yield();
 }
 
 UNCHECKED void thread_main() {
@@ -194,7 +183,7 @@ UNCHECKED void start(Block& block, u64 number) {
     block.index = {u32(number % run.grid[0]), u32(number / run.grid[0] % run.grid[1]), u32(number / run.grid[0] / run.grid[1])};
     block.barrier = {(int)threads};
     block.ready = block.held = nullptr;
-    block.first_spin = block.bulk_count = 0;
+    block.first_spin = 0;
     __builtin_memset(run.shared, POISON, run.shared_bytes);
     __builtin_memset(__bss_start, POISON, (u64)_end - (u64)__bss_start);
     for (u32 w = 0; w < warps; w++) block.warps[w].barrier = {};
@@ -216,7 +205,6 @@ UNCHECKED void run_blocks(Block& block) {
         while (Thread* thread = block.held) block.held = thread->next, push(block.ready, thread);
         suspend();
         if (run.early || *run.failure) return;
-        if (block.bulk_count) return fail("a block ends under a bulk copy");
     }
     // Otherwise the next kernel's wait would not cover the kernels before this one.
     if (run.dependent && !block.waited) fail("a dependent launch never calls dependent_wait");

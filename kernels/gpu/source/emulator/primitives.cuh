@@ -165,35 +165,6 @@ UNCHECKED void check_shared(const void* p, const char* user) {
     }
 }
 
-struct Ticket {
-    u16 copies, missing;
-    u32 round;
-};
-
-[[gnu::noinline]] UNCHECKED void begin_bulk_copy(BulkCopy copy) {
-    Block& block = *self->block;
-    if (copy.bytes) check_shared(copy.to, "bulk_copy"), check_shared((u8*)copy.to + copy.bytes - 16, "bulk_copy");
-    if ((u64)copy.from % 16) fail("misaligned source of bulk_copy");
-    if (!((Ticket*)copy.ticket)->missing-- || block.bulk_count == MAX_COPIES) fail("too many copies without a bulk_wait");
-    block.bulk_copies[block.bulk_count++] = copy;
-    __builtin_memset(copy.to, POISON, copy.bytes);
-}
-
-[[gnu::noinline]] UNCHECKED void end_bulk_copies(Ticket& ticket, u32 round) {
-    Block& block = *self->block;
-    while (ticket.round == round && ticket.missing) yield();
-    if (ticket.round == round) {
-        for (u32 i = block.bulk_count; i--;) {
-            BulkCopy& copy = block.bulk_copies[i];
-            if (copy.ticket != &ticket) continue;
-            __builtin_memcpy(copy.to, copy.from, copy.bytes);
-            copy = block.bulk_copies[--block.bulk_count];
-        }
-        ticket = {ticket.copies, ticket.copies, round + 1};
-    }
-    if (ticket.round != round + 1 || ticket.missing != ticket.copies) fail("bulk_wait is out of step with its rounds");
-}
-
 // Blocks of one launch never overlap, but the host and other streams may race with them.
 template <class T, class Update> T update(T* p, Update next) {
     T old = *p, value;
@@ -243,15 +214,8 @@ inline void copy_commit() { emulator::self->copy_groups++; }
 template <int PENDING = 0> void copy_wait() { emulator::end_copies(PENDING); }
 #endif
 
-#if HAS_BULK_COPY
-inline void bulk_prepare(u64* ticket, u32 copies) { *(emulator::Ticket*)ticket = {(u16)copies, (u16)copies, 0}; }
-inline void bulk_copy(u64* ticket, void* to, const void* from, u32 bytes) { emulator::begin_bulk_copy({ticket, to, from, bytes}); }
-inline void bulk_wait(u64* ticket, u32 round) { emulator::end_bulk_copies(*(emulator::Ticket*)ticket, round); }
-#endif
-
 inline void prefetch_l2(const void*) {}
 inline void prefetch_l2(const void*, u32) {}
-inline uint4 load_streaming(const uint4* p) { return *p; }
 inline float4 load_volatile(const float4* p) { return emulator::spin(), *p; }
 template <class T> T load_volatile(const T* p) { return emulator::spin(), +*(const volatile T*)p; }
 template <class T> void store_volatile(T* p, T value) { *(volatile T*)p = value; }

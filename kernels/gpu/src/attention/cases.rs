@@ -3,9 +3,9 @@
 use half::f16;
 use hearth_quant::{Heads, random, reference};
 
-use super::{Attention, Call, Plan, Shape, Tile};
+use super::{Attention, Call, Shape, Tile};
 use crate::check::{Case, Outputs, halves, poisoned};
-use crate::{Buffer, Info, PAGE, Part, Result, Stream};
+use crate::{Buffer, Info, PAGE, Part, Parts, Result, Stream};
 
 const LAYER_OFFSET: usize = 512;
 
@@ -19,11 +19,6 @@ struct Step {
 }
 
 pub(crate) fn cases(info: &Info) -> Vec<Case> {
-    cases_with(info, 0)
-}
-
-/// The cases with choices that are still being measured.
-pub fn cases_with(info: &Info, knobs: usize) -> Vec<Case> {
     let step = |heads, kv_heads, size, parts| Step {
         shape: Shape { heads, kv_heads, size },
         parts,
@@ -51,17 +46,16 @@ pub fn cases_with(info: &Info, knobs: usize) -> Vec<Case> {
         let Step { shape: shape @ Shape { heads, kv_heads, size }, parts, window, .. } = step;
         let rows = parts.iter().map(|(_, len)| (len - 1) * shape.group()).sum::<usize>() + shape.group();
         let tile = Tile::choose(size, rows, &info.capabilities).expect("every device has a tile for these shapes");
-        let tile = Tile { knobs, ..tile };
-        let tile = if tile.fits(size, &info.capabilities) { tile } else { Tile { knobs: 4, ..tile } };
         let window = window.map(|window| format!(", window {window}, sinks")).unwrap_or_default();
         let name = format!("attention, {heads}/{kv_heads} heads of {size}, parts {parts:?}{window}");
-        Case::new(name, Plan::new(info, shape, tile).sources(), move |stream| step.run(stream, tile))
+        let attention = Attention::with_tiles(info, shape, &[Tile { interleaved: true, ..tile }]);
+        Case::new(name, attention.sources().to_vec(), move |stream| step.run(stream, &attention))
     };
     steps.map(case).into()
 }
 
 impl Step {
-    fn run(&self, stream: &Stream, tile: Tile) -> Result<Outputs> {
+    fn run(&self, stream: &Stream, attention: &Attention) -> Result<Outputs> {
         let (device, Shape { heads, kv_heads, size }) = (stream.device(), self.shape);
         let sinks: Vec<_> = random::values(heads, 0).iter().map(|sink| 8.0 * sink).collect();
         // Large enough that a few keys dominate, so that one key too many or too few shows.
@@ -87,15 +81,12 @@ impl Step {
             tokens += len as usize;
         }
 
-        let attention = Attention::with_tiles(device, self.shape, &[tile])?;
         let (parts, sinks, staged) =
             (device.buffer_of(&parts)?, device.buffer_of(&sinks)?, device.buffer_of(&queries)?);
         let (q, out) = (poisoned(stream, staged.bytes())?, poisoned(stream, want.len() * 4)?);
         let scratch = poisoned(stream, attention.scratch_bytes(tokens))?;
         let call = Call {
-            parts: parts.address(),
-            part_count: self.parts.len(),
-            tokens,
+            parts: Parts { address: parts.address(), count: self.parts.len(), tokens },
             layer_offset: LAYER_OFFSET,
             q: q.address(),
             out: out.address(),

@@ -5,11 +5,10 @@ mod tile;
 
 use bytemuck::NoUninit;
 pub(crate) use cases::cases;
-pub use cases::cases_with;
-use hearth_quant::Heads;
 pub use tile::Tile;
 
-use crate::{Device, Error, Info, Kernel, Launch, PAGE, Result, Source, Stream};
+use crate::launcher::Kernels;
+use crate::{Error, Info, Launch, PAGE, Parts, Result, Source, Stream};
 
 const MERGE_THREADS: usize = 256;
 
@@ -35,21 +34,11 @@ impl Shape {
     }
 }
 
-impl From<&Heads<'_>> for Shape {
-    fn from(&Heads { heads, kv_heads, size, .. }: &Heads) -> Shape {
-        Shape { heads, kv_heads, size }
-    }
-}
-
 /// One layer's attention for one step. Addresses are the device's, aligned to 16 bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
-    /// The step's [`Part`](crate::Part)s, which cover its rows in order.
-    pub parts: u64,
-    /// How many there are. It may be an upper bound, at some cost in speed for parts of several tokens.
-    pub part_count: usize,
-    /// Rows in the step.
-    pub tokens: usize,
+    /// The step. Empty parts in it cost some speed where the others have several tokens.
+    pub parts: Parts,
     /// Where this layer starts in a page. The step's own keys and values are there already.
     pub layer_offset: usize,
     /// The queries as f16 `[token][head][size]`, not scaled.
@@ -85,60 +74,48 @@ struct Args {
 }
 
 /// The kernels for one shape, for steps of any length.
-#[derive(Clone)]
 pub struct Attention {
-    shape: Shape,
     /// One for each of [`Self::ROWS`].
-    variants: Vec<Variant>,
-}
-
-#[derive(Clone)]
-struct Variant {
-    plan: Plan,
-    attend: Kernel,
-    merge: Kernel,
+    plans: Vec<Plan>,
+    /// Two for each plan.
+    kernels: Kernels,
 }
 
 impl Attention {
-    /// The most rows of a part for each variant: one token, a draft, a prompt.
+    /// The most rows of a part for each plan: one token, a draft, a prompt.
     const ROWS: [usize; 3] = [16, 64, usize::MAX];
 
-    /// What [`Attention::new`] compiles, for compiling it along with other kernels.
-    pub fn sources(info: &Info, shape: Shape) -> Result<Vec<Source>> {
-        Ok(Self::tiles(info, shape)?.into_iter().flat_map(|tile| Plan::new(info, shape, tile).sources()).collect())
-    }
-
-    /// Compiles the kernels, unless the device has them.
-    pub fn new(device: &Device, shape: Shape) -> Result<Attention> {
-        Self::with_tiles(device, shape, &Self::tiles(device.info(), shape)?)
-    }
-
-    /// The same with tiles of the caller's choice, for measuring them. The last serves all larger steps.
-    pub fn with_tiles(device: &Device, shape: Shape, tiles: &[Tile]) -> Result<Attention> {
-        let plans: Vec<_> = tiles.iter().map(|&tile| Plan::new(device.info(), shape, tile)).collect();
-        let kernels = device.compile(&plans.iter().flat_map(Plan::sources).collect::<Vec<_>>())?;
-        let variant =
-            |(plan, pair): (Plan, &[Kernel])| Variant { plan, attend: pair[0].clone(), merge: pair[1].clone() };
-        Ok(Attention { shape, variants: plans.into_iter().zip(kernels.chunks(2)).map(variant).collect() })
-    }
-
-    fn tiles(info: &Info, shape: Shape) -> Result<Vec<Tile>> {
+    /// Chooses the tiles for a device.
+    pub fn new(info: &Info, shape: Shape) -> Result<Attention> {
         let Shape { heads, kv_heads, size } = shape;
         let valid = size > 0 && heads > 0 && heads.is_multiple_of(kv_heads);
         let choose = |&rows| valid.then(|| Tile::choose(size, rows, &info.capabilities)).flatten();
-        (Self::ROWS.iter().map(choose).collect::<Option<_>>()).ok_or_else(|| {
-            Error::Unsupported(format!("attention with {heads} heads of {size} on {kv_heads} key heads"))
-        })
+        let Some(tiles) = Self::ROWS.iter().map(choose).collect::<Option<Vec<_>>>() else {
+            return Err(Error::Unsupported(format!("attention with {heads} heads of {size} on {kv_heads} key heads")));
+        };
+        Ok(Self::with_tiles(info, shape, &tiles))
+    }
+
+    /// The same with tiles of the caller's choice. The last serves all larger steps.
+    pub fn with_tiles(info: &Info, shape: Shape, tiles: &[Tile]) -> Attention {
+        let plans: Vec<_> = tiles.iter().map(|&tile| Plan::new(info, shape, tile)).collect();
+        Attention { kernels: Kernels::new(plans.iter().flat_map(Plan::sources)), plans }
+    }
+
+    /// Its kernels, for compiling them along with others.
+    pub fn sources(&self) -> &[Source] {
+        &self.kernels.sources
     }
 
     /// Bytes of scratch memory for any step of up to `tokens` tokens.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        let bytes = |Variant { plan, .. }: &Variant| plan.max_budget() * plan.tile.rows() * (self.shape.size + 1) * 4;
-        self.variants[..=self.variant_for(tokens)].iter().map(bytes).max().unwrap_or(0)
+        let bytes = |plan: &Plan| plan.max_budget() * plan.tile.rows() * (plan.shape.size + 1) * 4;
+        self.plans[..=self.plan_for(tokens)].iter().map(bytes).max().unwrap_or(0)
     }
 
-    fn variant_for(&self, longest_part: usize) -> usize {
-        Self::ROWS.partition_point(|&rows| rows < longest_part * self.shape.group()).min(self.variants.len() - 1)
+    fn plan_for(&self, longest_part: usize) -> usize {
+        let rows = longest_part * self.plans[0].shape.group();
+        Self::ROWS.partition_point(|&most| most < rows).min(self.plans.len() - 1)
     }
 
     /// Queues two dependent launches, whose geometry does not depend on positions.
@@ -152,23 +129,23 @@ impl Attention {
                 call.scale, call.window
             )));
         }
-        let Some(other_parts) = call.part_count.min(call.tokens).checked_sub(1) else { return Ok(()) };
-        let Variant { plan, attend, merge } = &self.variants[self.variant_for(call.tokens - other_parts)];
-        let (tile, shape) = (plan.tile, self.shape);
-        let rows = call.tokens * shape.group();
-        let row_tiles =
-            (rows.div_ceil(tile.rows()) + other_parts).min(call.tokens * shape.group().div_ceil(tile.rows()));
+        let Parts { address: parts, count, tokens } = call.parts;
+        let Some(other_parts) = count.min(tokens).checked_sub(1) else { return Ok(()) };
+        let index = self.plan_for(tokens - other_parts);
+        let plan @ Plan { tile, shape, .. } = self.plans[index];
+        let rows = tokens * shape.group();
+        let row_tiles = (rows.div_ceil(tile.rows()) + other_parts).min(tokens * shape.group().div_ceil(tile.rows()));
         let units = row_tiles * shape.kv_heads;
         let budget = plan.budget(units % plan.wave);
         let args = Args {
-            parts: call.parts,
+            parts,
             q: call.q,
             out: call.out,
             partials: call.scratch,
             sinks: call.sinks.unwrap_or(0),
             layer_offset: call.layer_offset as u64,
-            tokens: call.tokens as i32,
-            part_count: call.part_count as i32,
+            tokens: tokens as i32,
+            part_count: count as i32,
             wave: plan.wave as i32,
             budget: budget as i32,
             window: call.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
@@ -177,11 +154,11 @@ impl Attention {
         // Of several parts, the short ones may each take blocks beyond the budget.
         let blocks = budget + if other_parts == 0 { units - units % plan.wave } else { units };
         let launch = Launch::new([blocks, 1, 1], tile.threads()).shared(tile.shared(shape.size));
-        stream.launch(attend, launch.dependent(), &[&args])?;
+        self.kernels.launch(stream, 2 * index, launch.dependent(), &[&args])?;
 
         let threads = rows.min(tile.rows()) * shape.size / 4 * plan.merge_ways();
         let launch = Launch::new([threads.div_ceil(MERGE_THREADS), units.min(budget.div_ceil(2)), 1], MERGE_THREADS);
-        stream.launch(merge, launch.dependent(), &[&args])
+        self.kernels.launch(stream, 2 * index + 1, launch.dependent(), &[&args])
     }
 }
 
@@ -211,25 +188,24 @@ impl Plan {
 
     /// Few rows in many splits need many threads for a value.
     fn merge_ways(&self) -> usize {
-        if self.tile.is_small() { if self.tile.knobs & 64 > 0 { 16 } else { 8 } } else { 1 }
+        if self.tile.is_small() { 8 } else { 1 }
     }
 
     fn sources(&self) -> [Source; 2] {
         let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
-        let Tile { teams, team, bands, keys, blocks, knobs } = tile;
+        let Tile { teams, team, bands, keys, stages, blocks, interleaved } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
         let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
-        let (swizzled, bulk, stages) = (tile.is_swizzled(size), tile.is_bulk(), tile.stages());
         // All of a thread's loads at once, where registers allow.
-        let batch = (self.wave / kv_heads).div_ceil(ways).clamp(1, if small { 17 } else { 8 });
+        let batch = (self.wave / kv_heads).div_ceil(ways).clamp(1, if small { 9 } else { 8 });
         let source = |name: &str, header: &str, bounds: String| {
             let text = format!(
                 "#include \"{header}\"
                 struct S {{
-                    static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, ROWS = {rows}, KEYS = {keys};
-                    static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, SHARED = {shared};
-                    static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, READS_AHEAD = {small}, KNOBS = {knobs};
-                    static constexpr int SWIZZLED = {swizzled}, BULK = {bulk}, STAGES = {stages}, MERGE_BATCH = {batch};
+                    static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, SHARED = {shared};
+                    static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, ROWS = {rows};
+                    static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small}, INTERLEAVED = {interleaved};
+                    static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, MERGE_BATCH = {batch};
                 }};
                 KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"
             );

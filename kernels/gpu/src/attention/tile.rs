@@ -13,10 +13,12 @@ pub struct Tile {
     pub bands: usize,
     /// Keys taken at a time.
     pub keys: usize,
+    /// Buffers for the keys, and as many for the values: 1 or 2.
+    pub stages: usize,
     /// Blocks on a multiprocessor, where its shared memory allows that many.
     pub blocks: usize,
-    /// Choices that are still being measured.
-    pub knobs: usize,
+    /// Whether a unit's splits take turns at its tiles.
+    pub interleaved: bool,
 }
 
 /// A thread has 255 registers, and the scores and fragments need the rest.
@@ -24,21 +26,24 @@ const MAX_ACCUMULATORS: usize = 128;
 
 impl Tile {
     /// A tile with these fields, in order.
-    pub const fn new(teams: usize, team: usize, bands: usize, keys: usize, blocks: usize) -> Tile {
-        Tile { teams, team, bands, keys, blocks, knobs: 0 }
+    pub const fn new(teams: usize, team: usize, bands: usize, keys: usize, stages: usize, blocks: usize) -> Tile {
+        Tile { teams, team, bands, keys, stages, blocks, interleaved: false }
     }
 
     /// The best tile for parts of up to `rows` rows for each key head.
     pub fn choose(size: usize, rows: usize, can: &Capabilities) -> Option<Tile> {
-        // With few rows only the bytes of keys and values count, and smaller heads need more blocks to keep as many in flight.
+        // With few rows only the bytes of keys and values count, and smaller heads need more blocks to keep as many in
+        // flight. On an H100, two stages in one block beat one stage in two by 4 to 20%: there is less to merge.
         let few = |bands| {
-            [(4, 64), (2, 32), (1, 32), (1, 16)]
-                .map(|(team, keys)| Tile::new(1, team, bands, keys, (512 / size).clamp(1, 4)))
+            let tile =
+                |(team, keys, stages)| Tile::new(1, team, bands, keys, stages, (512 / size / stages).clamp(1, 4));
+            [(4, 64, 2), (4, 64, 1), (2, 32, 1), (1, 32, 1), (1, 16, 1)].map(tile)
         };
+        // For heads of 256 on an H100, the three reach 355, 275 and 275 TFLOP/s.
         let many = match size {
-            ..=64 => vec![Tile::new(4, 1, 2, 64, 2)],
-            65..=128 => vec![Tile::new(4, 1, 2, 32, 2)],
-            _ => vec![Tile::new(4, 2, 2, 64, 1), Tile::new(8, 1, 1, 32, 1), Tile::new(4, 1, 1, 32, 1)],
+            ..=64 => vec![Tile::new(4, 1, 2, 64, 1, 2)],
+            65..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
+            _ => vec![Tile::new(4, 2, 2, 64, 1, 1), Tile::new(8, 1, 1, 32, 1, 1), Tile::new(4, 1, 1, 32, 1, 1)],
         };
         let candidates = match rows {
             ..=16 => few(1).to_vec(),
@@ -65,26 +70,23 @@ impl Tile {
 
     /// Whether it is one for writing, where latency counts as much as throughput.
     pub(super) fn is_small(&self) -> bool {
-        self.teams == 1 || self.team == 4
+        self.teams == 1
     }
 
     /// Bytes of shared memory. The kernel asserts that it agrees.
     pub(super) fn shared(&self, size: usize) -> usize {
-        let gaps = if self.is_swizzled(size) { 0 } else { 128 };
-        let rows = |count: usize| count * 2 * size + gaps;
+        let padding = if size >= 64 && size.is_power_of_two() { 0 } else { 16 };
         let posts = if self.team > 1 { 2 * self.rows() * (2 * self.keys + 4 * self.team) } else { 0 };
-        rows(self.rows()) + 2 * self.stages() * rows(self.keys) + posts + if self.is_bulk() { 32 } else { 0 }
+        (self.rows() + 2 * self.stages * self.keys) * (2 * size + padding) + posts
     }
+}
 
-    pub(super) fn is_swizzled(&self, size: usize) -> bool {
-        size >= 64 && size.is_power_of_two() && self.knobs & 6 == 0
-    }
-
-    pub(super) fn is_bulk(&self) -> bool {
-        self.knobs & 4 > 0
-    }
-
-    pub(super) fn stages(&self) -> usize {
-        1 + self.knobs / 8 % 2
+#[test]
+fn every_card_has_tiles_for_heads_up_to_256() {
+    for can in [Capabilities::TURING, Capabilities::AMPERE, Capabilities::HOPPER] {
+        for size in (16..=256).step_by(16) {
+            assert!([1, 40, 1000].iter().all(|&rows| Tile::choose(size, rows, &can).is_some()), "{size} on {can:?}");
+        }
+        assert_eq!(Tile::choose(72, 1, &can), None);
     }
 }
