@@ -6,7 +6,8 @@ use hearth_models::Wheel;
 use crate::MachineOptions;
 
 impl MachineOptions {
-    /// The card, unless there is none or its budget is 0. The first call after an install from source may download NVRTC.
+    /// The card, unless there is none or its budget is 0. The first call after an install from source may download
+    /// NVRTC.
     pub fn open_card(&self) -> Result<Option<Device>> {
         if self.vram_mib == Some(0) {
             return Ok(None);

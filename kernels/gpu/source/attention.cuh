@@ -1,9 +1,11 @@
-// Causal softmax attention over pages of f16 keys and values, tiled as in FlashAttention-2, for reading and writing alike.
+// Causal softmax attention over pages of f16 keys and values, tiled as in FlashAttention-2, for reading and writing
+// alike.
 //
-// A block takes ROWS rows (attention_jobs.cuh) through its keys, KEYS at a time. Its warps form TEAMS teams of TEAM warps,
-// and a team owns BANDS bands of 16 rows. Within a team, each warp scores its share of the keys and then sums its share of
-// the value columns, so the weights pass through shared memory. With few rows that keeps several warps busy; with many,
-// each fragment loaded from shared memory serves two bands, and that bandwidth is what limits large heads.
+// A block takes ROWS rows (attention_jobs.cuh) through its keys, KEYS at a time. Its warps form TEAMS teams of TEAM
+// warps, and a team owns BANDS bands of 16 rows. Within a team, each warp scores its share of the keys and then sums
+// its share of the value columns, so the weights pass through shared memory. With few rows that keeps several warps
+// busy; with many, each fragment loaded from shared memory serves two bands, and that bandwidth is what limits large
+// heads.
 #pragma once
 #include "attention_jobs.cuh"
 
@@ -63,7 +65,8 @@ template <class S> struct AttentionWarp {
 
     Shared& shared = *dynamic_shared<Shared>();
     // The shuffle tells the compiler that a warp's lanes agree.
-    const u32 index = shuffle(threadIdx.x / WARP, 0), lane = threadIdx.x % WARP, member = index % TEAM, team = index / TEAM;
+    const u32 index = shuffle(threadIdx.x / WARP, 0), member = index % TEAM, team = index / TEAM;
+    const u32 lane = threadIdx.x % WARP;
     // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8.
     float out[BANDS][2 * COLUMN_STEPS][4] = {}, out_base[BANDS][2];
     float sum[BANDS][2] = {}, sum_base[BANDS][2];
@@ -154,8 +157,8 @@ template <class S> struct AttentionWarp {
         bool moved = false;
         EACH_ROW {
             base[band][half] = sum_base[band][half];
-            if constexpr (TEAM > 1)
-                UNROLL for (u32 by = 0; by < TEAM; by++) base[band][half] = fmaxf(base[band][half], posted(tile, by, band, half));
+            UNROLL for (u32 by = 0; TEAM > 1 && by < TEAM; by++)
+                base[band][half] = fmaxf(base[band][half], posted(tile, by, band, half));
             moved |= base[band][half] != out_base[band][half];
         }
         if (!ballot(moved)) return;
@@ -195,12 +198,13 @@ template <class S> struct AttentionWarp {
         }
     }
 
-    // Writes the result, whole or partial. The posts of `tile` must be free.
+    // Writes the result, whole or partial. The sums pass through the posts of `tile`, which must be free.
     DEVICE void finish(const AttentionArgs& args, const AttentionJob<S>& job, u32 tile) {
         EACH_ROW sum[band][half] = warp_sum<4>(sum[band][half]);
         if constexpr (TEAM > 1) {
+            Post& post = shared.posts[tile % 2][team][member];
             UNROLL for (u32 band = 0; band < BANDS; band++)
-                if (lane % 4 == 0) shared.posts[tile % 2][team][member].bases[band][lane / 4] = {sum[band][0], sum[band][1]};
+                if (lane % 4 == 0) post.bases[band][lane / 4] = {sum[band][0], sum[band][1]};
             __syncthreads();
         }
         EACH_ROW {
@@ -236,7 +240,8 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     auto key_of = [&](u32 tile) { return first_key + (int)(tile * S::KEYS * (S::INTERLEAVED ? job.splits : 1)); };
     auto keys_of = [&](u32 tile) {
         u32 key = min(key_of(tile), (end - 1) / S::KEYS * S::KEYS);
-        return (const u16*)(job.part.pages[key / PAGE] + args.layer_offset) + (job.kv_head() * PAGE + key % PAGE) * S::SIZE;
+        const u16* layer = (const u16*)(job.part.pages[key / PAGE] + args.layer_offset);
+        return layer + (job.kv_head() * PAGE + key % PAGE) * S::SIZE;
     };
 
     // In a large block half of the warps lead. They copy the keys and weigh first, while the others copy the values and

@@ -1,4 +1,5 @@
-// How attention's work is dealt to blocks. The rule is evaluated on the card, so a graph stays valid as positions change.
+// How attention's work is dealt to blocks. The rule is evaluated on the card, so a graph stays valid as positions
+// change.
 //
 // A part's rows are its (token, query head) pairs for one key head, and a unit is one tile of such rows. A part's units
 // come last tokens first, since those see the most keys. As many as make whole waves of blocks get a block each. The
@@ -11,7 +12,7 @@ struct AttentionArgs {
     const Part* parts;
     const u16* q;
     float* out;
-    float* partials; // For each of `budget` blocks, a tile of results; then for each, its rows' log₂ of the sum of weights.
+    float* partials; // `budget` tiles of results, then for each of their rows the log₂ of its sum of weights.
     const float* sinks;
     u64 layer_offset;
     int tokens, part_count, wave, budget, window;
@@ -31,10 +32,11 @@ template <class S> struct AttentionJob {
     DEVICE u32 kv_head() const { return unit % S::KV_HEADS; }
     DEVICE u32 first_row() const { return (row_tiles() - 1 - unit / S::KV_HEADS) * S::ROWS; }
     DEVICE u32 rows() const { return min(part.len * GROUP - first_row(), (u32)S::ROWS); }
-    DEVICE int position(u32 row) const { return part.start + (first_row() + min(row, rows() - 1)) / GROUP; }
+    DEVICE u32 token(u32 row) const { return (first_row() + row) / GROUP; }
+    DEVICE int position(u32 row) const { return part.start + token(min(row, rows() - 1)); }
     DEVICE u32 head(u32 row) const { return kv_head() * GROUP + (first_row() + row) % GROUP; }
     // A row's place in q and in the output, counted in heads.
-    DEVICE u64 place(u32 row) const { return (u64)(part.first_row + (first_row() + row) / GROUP) * S::HEADS + head(row); }
+    DEVICE u64 place(u32 row) const { return (u64)(part.first_row + token(row)) * S::HEADS + head(row); }
     DEVICE u32 first_tile(int window) const { return (u32)max(position(0) + 1 - window, 0) / S::KEYS; }
     DEVICE u32 tiles(int window) const { return (u32)position(S::ROWS - 1) / S::KEYS + 1 - first_tile(window); }
 
@@ -63,7 +65,10 @@ template <class S> struct AttentionJob {
                 index -= job.unit;
             }
             u32 count = MERGING ? (job.splits > 1) * rest : job.splits * rest;
-            if (index < count) return {job.part, job.unit + index % rest, index / rest, job.splits, job.slot + index % rest * job.splits};
+            if (index < count) {
+                u32 nth = index % rest;
+                return {job.part, job.unit + nth, index / rest, job.splits, job.slot + nth * job.splits};
+            }
             index -= count;
             if (job.splits > 1) job.slot += job.splits * rest;
         }
@@ -71,7 +76,8 @@ template <class S> struct AttentionJob {
     }
 };
 
-// Merges the partial results of split units. WAYS neighbouring lanes share four values of a row, and take turns at the splits.
+// Merges the partial results of split units. WAYS neighbouring lanes share four values of a row, and take turns at the
+// splits.
 template <class S> DEVICE void merge(const AttentionArgs& args) {
     constexpr u32 QUADS = S::SIZE / 4, WAYS = S::MERGE_WAYS, BATCH = S::MERGE_BATCH;
     dependent_release();
@@ -102,7 +108,8 @@ template <class S> DEVICE void merge(const AttentionArgs& args) {
         raise(highest);
         UNROLL for (u32 i = 0; i < BATCH; i++) {
             float w = fast_exp2(log[i] - top);
-            sum += w, out.x += w * value[i].x, out.y += w * value[i].y, out.z += w * value[i].z, out.w += w * value[i].w;
+            sum += w;
+            out.x += w * value[i].x, out.y += w * value[i].y, out.z += w * value[i].z, out.w += w * value[i].w;
         }
     }
     raise(warp_max<WAYS>(top));

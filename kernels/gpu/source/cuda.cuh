@@ -1,8 +1,8 @@
 // The primitives of NVIDIA cards. Another vendor's header defines the same names; prelude.cuh builds on them.
 //
 // Kernels may also use what CUDA and HIP share without headers: threadIdx and its kin, __shared__, __syncthreads,
-// __syncwarp, float2, float4, uint2, uint4, int2, int4, min, max, the float functions of <math.h>, __popc, __ffs, __clz,
-// and the __float_as_uint family.
+// __syncwarp, float2, float4, uint2, uint4, int2, int4, min, max, the float functions of <math.h>, __popc, __ffs,
+// __clz, and the __float_as_uint family.
 #pragma once
 #include "types.cuh"
 
@@ -130,9 +130,9 @@ template <class T> DEVICE T redux_min(T x) { return __reduce_min_sync(~0u, x); }
 
 // ---- Matrix units. Below, g = lane / 4 and t = lane % 4.
 
-// Loads 8×8 matrices of halves from shared memory. Lane 8i + r gives the address of row r of matrix i: 16 aligned bytes.
-// m[i] receives columns 2t and 2t + 1 of row g; when transposed, rows 2t and 2t + 1 of column g.
-// A constant given as `offset`, in bytes, is sure to become part of the instruction; added to `row` it may not.
+// Loads 8×8 matrices of halves from shared memory. Lane 8i + r gives the address of row r of matrix i: 16 aligned
+// bytes. m[i] receives columns 2t and 2t + 1 of row g; when transposed, rows 2t and 2t + 1 of column g. A constant
+// given as `offset`, in bytes, is sure to become part of the instruction; added to `row` it may not.
 #define LOAD_MATRICES(name, mode)                                                                                      \
     DEVICE void name(u32 (&m)[4], const void* row, u32 offset = 0) {                                                   \
         asm volatile("{ .reg .u32 at; add.u32 at, %4, %5;"                                                             \
@@ -160,7 +160,8 @@ DEVICE void mma_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
 
 #if HAS_MMA_K16
 DEVICE void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
@@ -171,7 +172,9 @@ DEVICE void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if HAS_ASYNC_COPY
 // Starts a copy of 16 aligned bytes from global to shared memory. Unless `valid`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* to, const void* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
                  : "memory");
 }
 
@@ -183,13 +186,16 @@ DEVICE void copy_async(void* to, const void* from) {
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's groups are under way. Other threads see the bytes after a barrier.
-template <int PENDING = 0> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING = 0> DEVICE void copy_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 #endif
 
 // Fetches the 128-byte line around `p`.
 DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// The same for a range, whose start and size are multiples of 16. Cards whose kernels do not overlap have no use for it.
+// The same for a range, whose start and size are multiples of 16. Cards whose kernels do not overlap have no use for
+// it.
 DEVICE void prefetch_l2(const void* p, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
     if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
@@ -237,8 +243,8 @@ DEVICE void sleep_nanoseconds(u32 n) { __nanosleep(n); }
 // Lets the next kernel start, if it was launched as dependent, once every block of this one has called this or ended.
 DEVICE void dependent_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Waits until the kernel before has ended and its writes are visible. Plain loads, copies and prefetches stay on their side
-// of it. A load through `__ldg` or a `const __restrict__` pointer may cross it either way, so such a load must not read what
-// an earlier kernel of the chain writes, and it gains nothing by standing first.
+// Waits until the kernel before has ended and its writes are visible. Plain loads, copies and prefetches stay on their
+// side of it. A load through `__ldg` or a `const __restrict__` pointer may cross it either way, so such a load must not
+// read what an earlier kernel of the chain writes, and it gains nothing by standing first.
 DEVICE void dependent_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #endif

@@ -1,6 +1,7 @@
-// What every kernel can use. The compiler puts three things before this file: the capabilities as macros (HAS_ASYNC_COPY,
-// HAS_MMA_K16, HAS_REDUX, HAS_DEPENDENT_LAUNCH, and SHARED_LIMIT in bytes a block), types.cuh, and the vendor's primitives,
-// which cuda.cuh documents. Here a missing capability gets its stand-in, so kernels seldom need to ask.
+// What every kernel can use. The compiler puts three things before this file: the capabilities as macros
+// (HAS_ASYNC_COPY, HAS_MMA_K16, HAS_REDUX, HAS_DEPENDENT_LAUNCH, and SHARED_LIMIT in bytes a block), types.cuh, and the
+// vendor's primitives, which cuda.cuh documents. Here a missing capability gets its stand-in, so kernels seldom need to
+// ask.
 #pragma once
 
 #define UNROLL _Pragma("unroll")

@@ -1,4 +1,5 @@
-// The integer types. Half-precision values travel as their bits: one in a u16, two in a u32 (the first in the low half).
+// The integer types. Half-precision values travel as their bits: one in a u16, two in a u32 (the first in the low
+// half).
 #pragma once
 
 using i8 = signed char;

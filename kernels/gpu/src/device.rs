@@ -20,8 +20,8 @@ pub struct Options {
 
 /// A GPU. Clones share it, and any thread may use it.
 ///
-/// Allocating, freeing, registering and compiling may wait for all running kernels, so a thread that a kernel is waiting
-/// for must do none of them.
+/// Allocating, freeing, registering and compiling may wait for all running kernels, so a thread that a kernel is
+/// waiting for must do none of them.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) driver: Arc<dyn Driver>,

@@ -1,8 +1,9 @@
 //! GPU kernels, their compiler and the drivers.
 //!
 //! A kernel is a [`Source`]: a few lines that instantiate the templates of `source/` with one model's constants. A
-//! [`Device`] compiles it on first use and launches it on a [`Stream`]. Device memory is named by plain `u64` addresses,
-//! which Rust does not check: a launch or copy with a wrong one is a bug that the device reports by losing its context.
+//! [`Device`] compiles it on first use and launches it on a [`Stream`]. Device memory is named by plain `u64`
+//! addresses, which Rust does not check: a launch or copy with a wrong one is a bug that the device reports by losing
+//! its context.
 
 pub mod attention;
 pub mod check;

@@ -65,8 +65,8 @@ impl Wheel<'_> {
         })
     }
 
-    /// Puts the members into `folder` under their bare names, once the archive's checksum is right. Blocks, and resumes an
-    /// earlier attempt.
+    /// Puts the members into `folder` under their bare names, once the archive's checksum is right. Blocks, and resumes
+    /// an earlier attempt.
     pub fn install(&self, folder: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let lock = fs::create_dir_all(folder).and_then(|()| File::create(folder.join(".lock")));
         let _lock = lock.and_then(|lock| lock.lock().map(|()| lock)).map_err(Error::io(folder))?;

@@ -1,6 +1,7 @@
-// Runs a launch on one x86-64 thread: blocks in order, and a block's threads as fibers that switch only where they wait.
-// A warp runs as far as it can before the next one starts, and odd blocks take their warps backward, so that a missing
-// barrier shows as a wrong result. No system header is included, since a kernel should compile in a fraction of a second.
+// Runs a launch on one x86-64 thread: blocks in order, and a block's threads as fibers that switch only where they
+// wait. A warp runs as far as it can before the next one starts, and odd blocks take their warps backward, so that a
+// missing barrier shows as a wrong result. No system header is included, since a kernel should compile in a fraction of
+// a second.
 #pragma once
 #include "types.cuh"
 
@@ -65,9 +66,9 @@ struct Thread {
     Thread* next;
     Block* block;
     Warp* warp;
+    Copy* copies;
     Index index;
     u32 lane, spins, copies_begun, copies_ended, copy_groups;
-    Copy* copies;
 };
 
 struct Block {
@@ -180,7 +181,8 @@ UNCHECKED void thread_main() {
 UNCHECKED void start(Block& block, u64 number) {
     Run& run = *block.run;
     u32 threads = run.threads, warps = (threads + 31) / 32;
-    block.index = {u32(number % run.grid[0]), u32(number / run.grid[0] % run.grid[1]), u32(number / run.grid[0] / run.grid[1])};
+    u64 line = number / run.grid[0];
+    block.index = {u32(number % run.grid[0]), u32(line % run.grid[1]), u32(line / run.grid[1])};
     block.barrier = {(int)threads};
     block.ready = block.held = nullptr;
     block.first_spin = 0;
@@ -192,7 +194,7 @@ UNCHECKED void start(Block& block, u64 number) {
         // The odd stride keeps the stacks' tops out of each other's cache sets.
         void** top = (void**)(run.arena + ARENA - t * (STACK + 192));
         top[-2] = (void*)thread_main;
-        block.threads[t] = {top - 7, nullptr, &block, &block.warps[t / 32], {t, 0, 0}, t % 32, 0, 0, 0, 0, block.copies[t]};
+        block.threads[t] = {top - 7, nullptr, &block, &block.warps[t / 32], block.copies[t], {t, 0, 0}, t % 32};
         block.warps[t / 32].barrier.members++;
         push(block.ready, &block.threads[t]);
     }

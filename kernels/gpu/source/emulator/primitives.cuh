@@ -22,7 +22,7 @@ inline u32 pack_halves_saturating(float low, float high) {
 }
 
 inline u32 half2_fma(u32 a, u32 b, u32 c) {
-    auto at = [=](int shift) { return half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift); };
+    auto at = [=](int bit) { return half_to_float(a >> bit) * half_to_float(b >> bit) + half_to_float(c >> bit); };
     return pack_halves(at(0), at(16));
 }
 inline u32 half2_add(u32 a, u32 b) { return half2_fma(a, 0x3c003c00, b); }
@@ -94,7 +94,7 @@ UNCHECKED bool meet_all(const char* collective) {
 }
 
 UNCHECKED void check_shared(const void* p, const char* user) {
-    auto within = [p](const void* start, u64 bytes) { return (u64)p >= (u64)start && (u64)p + 16 <= (u64)start + bytes; };
+    auto within = [p](const void* at, u64 bytes) { return (u64)p >= (u64)at && (u64)p + 16 <= (u64)at + bytes; };
     const Run& run = *self->block->run;
     if ((u64)p % 16 || !(within(run.shared, run.shared_bytes) || within(__bss_start, (u64)_end - (u64)__bss_start)))
         fail("not 16 aligned bytes of shared memory in ", user);
@@ -110,7 +110,8 @@ UNCHECKED void check_shared(const void* p, const char* user) {
             u16** rows = (u16**)warp.pointers + 8 * i;
             for (int g = 0; g < 8; g++) {
                 if (!transposed) __builtin_memcpy(&warp.out[i][4 * g], rows[g], 16);
-                else for (int t = 0; t < 4; t++) warp.out[i][4 * g + t] = rows[2 * t][g] | (u32)rows[2 * t + 1][g] << 16;
+                else for (int t = 0; t < 4; t++)
+                    warp.out[i][4 * g + t] = rows[2 * t][g] | (u32)rows[2 * t + 1][g] << 16;
             }
         }
     }
@@ -135,7 +136,8 @@ UNCHECKED void check_shared(const void* p, const char* user) {
             _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) ((float*)b_rows)[8 * k + n] = column[k];
         }
         for (int row = 0; row < 16; row++) {
-            Floats a_row = __builtin_ia32_vcvtph2ps256(((Halves*)warp.in[2 * part + row / 8])[row % 8]), sum = sums[row];
+            Floats a_row = __builtin_ia32_vcvtph2ps256(((Halves*)warp.in[2 * part + row / 8])[row % 8]);
+            Floats sum = sums[row];
             _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) sum += a_row[k] * b_rows[k];
             sums[row] = sum;
         }
@@ -175,11 +177,17 @@ template <class T, class Update> T update(T* p, Update next) {
 
 } // namespace emulator
 
-template <class T> T shuffle(T x, int lane) { return __builtin_bit_cast(T, emulator::shuffle(__builtin_bit_cast(u32, x), lane)); }
+template <class T> T shuffle(T x, int lane) {
+    return __builtin_bit_cast(T, emulator::shuffle(__builtin_bit_cast(u32, x), lane));
+}
 template <class T> T shuffle_xor(T x, int mask) { return shuffle(x, threadIdx.x ^ mask); }
 template <class T> T shuffle_up(T x, int by) { return shuffle(x, threadIdx.x - (threadIdx.x % 32 >= by ? by : 0)); }
-template <class T> T shuffle_down(T x, int by) { return shuffle(x, threadIdx.x + (threadIdx.x % 32 + by < 32 ? by : 0)); }
-inline u32 ballot(bool vote) { return emulator::reduce("ballot", (u32)vote << threadIdx.x % 32, [](u32 a, u32 b) { return a | b; }); }
+template <class T> T shuffle_down(T x, int by) {
+    return shuffle(x, threadIdx.x + (threadIdx.x % 32 + by < 32 ? by : 0));
+}
+inline u32 ballot(bool vote) {
+    return emulator::reduce("ballot", (u32)vote << threadIdx.x % 32, [](u32 a, u32 b) { return a | b; });
+}
 
 #if HAS_REDUX
 template <class T> T redux_sum(T x) { return emulator::reduce("redux_sum", x, [](T a, T b) { return a + b; }); }

@@ -120,8 +120,8 @@ impl Attention {
 
     /// Queues two dependent launches, whose geometry does not depend on positions.
     ///
-    /// They read the parts, the page tables and the rows of earlier steps before they wait for the kernel before them. So
-    /// a copy or an ordinary launch must come between any kernel that writes those and this call.
+    /// They read the parts, the page tables and the rows of earlier steps before they wait for the kernel before them.
+    /// So a kernel that writes those must not release its dependents early.
     pub fn launch(&self, stream: &Stream, call: &Call) -> Result<()> {
         if !(call.scale > 0.0 && call.scale.is_finite()) || call.window == Some(0) {
             return Err(Error::Unsupported(format!(

@@ -37,8 +37,8 @@ const HEADERS: &[(&str, &str)] = headers![
     "types.cuh",
 ];
 
-/// One kernel. Its text starts after the prelude, includes the other headers that it needs by name, and defines the entry
-/// point:
+/// One kernel. Its text starts after the prelude, includes the other headers that it needs by name, and defines the
+/// entry point:
 ///
 /// ```text
 /// #include "step.cuh"
