@@ -7,7 +7,7 @@ import pytest
 from conftest import Serve
 from harness import Client, Daemon, wait_for
 
-from .stage import CHAT, GREETING, OLLAMA, PROTOCOLS, message, refusal, request
+from .stage import CHAT, GREETING, OLLAMA, PROTOCOLS, message, refusal, request, user
 
 KEY, ADMIN = "key-of-a-user-0123456789", "key-of-the-admin-0123456789"
 
@@ -69,7 +69,9 @@ def test_limits(serve: Serve, models: dict[str, Path]) -> None:
     unannounced = http.client.HTTPConnection("127.0.0.1", daemon.port)
     unannounced.request("POST", CHAT, (b" " * 65536 for _ in range(32)))
     assert unannounced.getresponse().status == 413
-    assert "nested" in refusal(daemon.tcp, CHAT, b'{"tool_choice":' + b"[" * 100_000 + b"]" * 100_000 + b"}", 413)
+    assert "nested" in refusal(daemon.tcp, CHAT, b"[" * 100_000, 413)
+    assert "objects" in refusal(daemon.tcp, CHAT, b"[" + b"{}," * 300_000, 413)
+    assert message(daemon.tcp, [user("\\"), user('greet "' + "[" * 200)])["content"] == GREETING
 
     running = daemon.tcp.post(CHAT, request(CHAT, "for ever", stream=True))
     for path in PROTOCOLS:

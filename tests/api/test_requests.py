@@ -192,6 +192,7 @@ def test_tokenize_and_back(client: Client) -> None:
         (OLLAMA, request(OLLAMA, "Hi", keep_alive="a while"), "keep_alive"),
         ("/v1/completions", {"prompt": ["One", "Two"]}, "one string"),
         ("/v1/completions", {"prompt": [1 << 30]}, str(1 << 30)),
+        ("/v1/completions", {"prompt": "Hi", "logprobs": 101}, "at most 100"),
         ("/detokenize", {"tokens": [1 << 30]}, str(1 << 30)),
     ],
 )
@@ -207,6 +208,11 @@ def test_nulls_and_unknown_fields_are_ignored(client: Client, path: str) -> None
     body = request(path, "greet", **dict.fromkeys(nulls.split()), safeguards={"on": True})
     body |= {"model": "actor:latest", "stop_sequences": None, "output_config": None}
     assert GREETING in client.post(f"{path}?beta=true", body).text
+
+
+def test_a_body_from_a_file_saved_on_windows(client: Client) -> None:
+    saved = json.dumps(request(CHAT, "greet"), indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    assert GREETING in client.post(CHAT, saved, {"Content-Type": "application/x-www-form-urlencoded"}).text
 
 
 def places(node: Any) -> Iterator[tuple[Any, Any]]:

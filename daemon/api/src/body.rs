@@ -16,6 +16,8 @@ use crate::{Api, Settings};
 /// everything, and would report a broken pipe instead of the refusal.
 const LINGER: Duration = Duration::from_secs(5);
 
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
 /// A body of any `Content-Type`, since `curl -d` and many scripts do not say JSON.
 pub struct Body {
     bytes: Vec<u8>,
@@ -42,15 +44,8 @@ impl Slots {
 impl Body {
     /// The fields that `T` knows. An error names the place in the document.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        let mut json = serde_json::Deserializer::from_slice(&self.bytes);
-        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-            // serde_json has no other way to tell that its depth limit was hit.
-            if error.inner().to_string().starts_with("recursion limit") {
-                too_large("the request's JSON is nested 128 levels deep or more".into())
-            } else {
-                malformed(error)
-            }
-        })?;
+        let mut json = serde_json::Deserializer::from_slice(self.bytes.strip_prefix(BOM).unwrap_or(&self.bytes));
+        let value = serde_path_to_error::deserialize(&mut json).map_err(malformed)?;
         json.end().map_err(malformed)?;
         Ok(value)
     }
@@ -76,12 +71,37 @@ impl FromRequest<Api> for Body {
                 if log_prompts {
                     log::info!("{} {:?}", head.uri.path(), String::from_utf8_lossy(&body.bytes));
                 }
-                return Ok(body);
+                return check_shape(&body.bytes).map(|()| body);
             };
             body.bytes.extend_from_slice(&chunk.map_err(malformed)?);
         };
         tokio::spawn(tokio::time::timeout(LINGER, chunks.all(async |chunk| chunk.is_ok())));
         Err(refusal)
+    }
+}
+
+/// Bounds the memory and the stack that parsing takes: three bytes of JSON can become a message of hundreds.
+fn check_shape(json: &[u8]) -> Result<()> {
+    let (mut depth, mut deepest, mut containers, mut commas) = (0_usize, 0, 0, 0);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => {
+                while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                    bytes.next();
+                }
+            }
+            b'[' | b'{' => (depth, deepest, containers) = (depth + 1, deepest.max(depth + 1), containers + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => commas += 1,
+            _ => {}
+        }
+    }
+    let limits =
+        [(deepest, 100, "nested levels"), (containers, 250_000, "objects and lists"), (commas, 4_000_000, "values")];
+    match limits.into_iter().find(|(count, limit, _)| count > limit) {
+        Some((_, limit, what)) => Err(too_large(format!("the request's JSON has more than {limit} {what}"))),
+        None => Ok(()),
     }
 }
 

@@ -6,7 +6,7 @@ use hearth_chat::{Input, Logprobs, Piece, Request};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Shape, envelope, finished, finite, with_usage};
+use super::{Shape, alternatives, envelope, finished, finite, with_usage};
 use crate::Api;
 use crate::answer::{Answer, Block, Kind};
 use crate::body::Body;
@@ -31,7 +31,7 @@ pub async fn create(State(api): State<Api>, body: Body) -> Result<Response> {
     }
     let stream = options.stream == Some(true);
     let logprobs = (fields.logprobs == Some(true)).then(|| fields.top_logprobs.unwrap_or(0));
-    let request = Request { logprobs, ..options.request(Input::Chat(chat))? };
+    let request = Request { logprobs: alternatives(logprobs)?, ..options.request(Input::Chat(chat))? };
     api.reply(request, stream, ChatCompletion { shape: body.parse()?, calls: 0 }).await
 }
 

@@ -6,7 +6,7 @@ use hearth_chat::{Input, Request};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Shape, envelope, finished, finite, with_usage};
+use super::{Shape, alternatives, envelope, finished, finite, with_usage};
 use crate::Api;
 use crate::answer::{Answer, Kind};
 use crate::body::Body;
@@ -47,7 +47,8 @@ pub async fn create(State(api): State<Api>, body: Body) -> Result<Response> {
         return Err(ApiError::invalid("`suffix` is not supported: write the model's infill tokens in `prompt`"));
     }
     let stream = options.stream == Some(true);
-    let request = Request { echo: echo == Some(true), logprobs, ..options.request(prompt.into())? };
+    let request =
+        Request { echo: echo == Some(true), logprobs: alternatives(logprobs)?, ..options.request(prompt.into())? };
     api.reply(request, stream, Completion { shape: body.parse()?, logprobs: logprobs.is_some(), offset: 0 }).await
 }
 

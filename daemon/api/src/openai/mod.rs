@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::answer::Answer;
 use crate::content::nullable;
+use crate::error::{ApiError, Result};
 use crate::reply::Frames;
 
 /// The request's fields that shape a completion of either kind.
@@ -76,6 +77,14 @@ fn with_usage(mut envelope: Value, Answer { usage, .. }: &Answer) -> Value {
         "completion_tokens_details": {"reasoning_tokens": usage.thinking},
     });
     envelope
+}
+
+/// Checks how many alternatives to each token are asked for: each takes memory for every token of an echoed prompt.
+fn alternatives(count: Option<usize>) -> Result<Option<usize>> {
+    match count {
+        Some(101..) => Err(ApiError::invalid("logprobs can list at most 100 alternatives to a token")),
+        _ => Ok(count),
+    }
 }
 
 /// JSON has no infinity; this floor is OpenAI's.

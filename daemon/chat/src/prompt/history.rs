@@ -1,7 +1,7 @@
 //! Turns a conversation into the messages and tools that a template takes, making up for what it cannot render.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use hearth_plugin::{CallForm, Calls};
 use serde_json::{Value, json};
@@ -18,8 +18,9 @@ pub struct History<'a> {
     /// The tools that no message has referred to yet. Each is shown once, so references cannot inflate a prompt.
     unshown: HashMap<&'a str, &'a Tool>,
     turns: Vec<Turn>,
-    /// The number and the tool of each call, by the client's id. Such ids vary, so they stay out of the prompt.
-    calls: HashMap<&'a str, (usize, &'a str)>,
+    /// The number and the tool of each unanswered call, by the client's id. Such ids vary, so they stay out of the
+    /// prompt. Where they repeat, results are taken in order.
+    calls: HashMap<&'a str, VecDeque<(usize, &'a str)>>,
     call_count: usize,
 }
 
@@ -111,7 +112,7 @@ impl<'a> History<'a> {
         }
         let first = self.call_count;
         for call in &message.calls {
-            self.calls.insert(&call.id, (self.call_count, &call.name));
+            self.calls.entry(&call.id).or_default().push_back((self.call_count, &call.name));
             self.call_count += 1;
         }
         let calls = message.calls.iter().map(|call| (shield.text(&call.name), shield.json(&arguments(call))));
@@ -138,7 +139,7 @@ impl<'a> History<'a> {
         if !self.prompter.habits.results {
             return self.join(format!("<tool_response>\n{text}\n</tool_response>"), &[Role::User]);
         }
-        let call = self.calls.remove(message.call_id.as_deref().unwrap_or_default());
+        let call = self.calls.get_mut(message.call_id.as_deref().unwrap_or_default()).and_then(VecDeque::pop_front);
         let (number, name) = call.unwrap_or((self.call_count.saturating_sub(1), ""));
         self.push(Role::Tool, text, json!({"tool_call_id": id(number), "name": self.prompter.shield.text(name)}));
     }
