@@ -22,6 +22,8 @@ const BLOCK: usize = 128;
 const QUERIES: usize = 96;
 /// Pieces that are enough for any number of threads. It is fixed because cutting the context changes the rounding.
 const PIECES: usize = 64;
+/// How far prefetches run ahead within a page.
+const LEAD_BYTES: usize = 8 << 10;
 
 type Halves = [u16; WIDTH];
 
@@ -184,21 +186,31 @@ impl Tile<'_> {
             sees[index] = seen(with, self.past.start + query / group);
             records[index * (columns + 1) + columns][PEAK] = f32::MIN;
         }
+        let passes = count.div_ceil(ROWS);
+        let rows = count.div_ceil(passes);
         let mut scores = Scores([[[0.0; WIDTH]; BLOCK / WIDTH]; ROWS]);
         for block in blocks.start.max(sees[0].start / BLOCK)..blocks.end.min(sees[count - 1].end.div_ceil(BLOCK)) {
             // SAFETY: `attend`'s caller lends the pages, and nothing writes to them in this job.
-            let strips = bytemuck::cast_slice(unsafe { &*self.past.block(with, self.head, block) });
+            let strips: &[[u8; 2 * WIDTH]] = bytemuck::cast_slice(unsafe { &*self.past.block(with, self.head, block) });
             let (keys, values) = strips.split_at(key_strips(with));
+            let key_bytes = size_of_val(keys);
             let inside = |position: usize| position.saturating_sub(block * BLOCK).min(BLOCK);
-            for first in (0..count).step_by(ROWS) {
-                let sees = &sees[first..count.min(first + ROWS)];
+            // One pass over a block prefetches just ahead. Several each prefetch their part of the next block.
+            let (bytes, last) = (size_of_val(strips), sees[count - 1].end.div_ceil(BLOCK) - 1);
+            let target = match passes {
+                1 => strips.as_ptr().addr() + LEAD_BYTES,
+                _ => self.past.block(with, self.head, last.min(block + 1)).addr(),
+            };
+            for (pass, first) in (0..count).step_by(rows).enumerate() {
+                let sees = &sees[first..count.min(first + rows)];
+                let ahead = |offset| (target + (pass * bytes + offset) / passes, size_of::<Halves>().div_ceil(passes));
                 let (start, end) = (inside(sees[0].start), inside(sees[sees.len() - 1].end));
                 if start >= end {
                     continue;
                 }
                 let records = &mut records[first * (columns + 1)..];
                 let queries = std::array::from_fn(|t| &scaled[(first + t).min(count - 1) * size..][..size]);
-                let keys = Panels { strips: keys, count: end.div_ceil(WIDTH), stride: size };
+                let keys = Panels { strips: keys, count: end.div_ceil(WIDTH), stride: size, ahead: ahead(0) };
                 panel::multiply::<V, F16>(
                     queries,
                     sees.len(),
@@ -211,7 +223,8 @@ impl Tile<'_> {
                     weigh::<V>(scores.as_flattened_mut(), inside(sees.start)..inside(sees.end), record);
                 }
                 let weights = std::array::from_fn(|t| &scores.0[t].as_flattened()[start..end]);
-                let values = Panels { strips: &values[start..], count: columns, stride: BLOCK };
+                let values =
+                    Panels { strips: &values[start..], count: columns, stride: BLOCK, ahead: ahead(key_bytes) };
                 panel::multiply::<V, F16>(weights, sees.len(), &values, records, columns + 1, true);
             }
         }

@@ -37,29 +37,31 @@ impl Kernels {
             // SAFETY: a head's state is its piece's alone.
             let state = unsafe { state.part(head, 0..head_len) }.as_chunks_mut().0;
             with_scratch(2 * RUN * size, |units| {
-                for (first, run) in (0..).step_by(RUN).zip(inputs.chunks(RUN)) {
+                for first in (0..inputs.len()).step_by(RUN) {
                     let mut outs: [&mut [f32]; RUN] = Default::default();
-                    for (token, row) in (first..).zip(&mut outs[..run.len()]) {
+                    for (token, row) in (first..inputs.len()).zip(&mut outs) {
                         // SAFETY: and so are its columns.
                         *row = unsafe { out.part(token, head * size..(head + 1) * size) };
                     }
-                    dispatch!(level, V => advance::<V>(with, head, state, run, units, &mut outs));
+                    dispatch!(level, V => advance::<V>(with, head, state, &inputs[first..], units, &mut outs));
                 }
             });
         });
     }
 }
 
+/// Takes a run off the start of `inputs`.
 #[inline(always)]
 fn advance<V: Vector>(
     with: &Delta,
     head: usize,
     state: &mut [Strip],
-    run: &[[&[f32]; 5]],
+    inputs: &[[&[f32]; 5]],
     units: &mut [f32],
     outs: &mut [&mut [f32]],
 ) {
     let (size, mut decays) = (with.size, [0.0; RUN]);
+    let (run, coming) = inputs.split_at(RUN.min(inputs.len()));
     for (t, &[q, k, _, log_decay, _]) in run.iter().enumerate() {
         for (which, (x, length)) in [(q, (size as f32).sqrt().recip()), (k, 1.0)].into_iter().enumerate() {
             let x = &x[head % with.key_heads * size..][..size];
@@ -79,6 +81,12 @@ fn advance<V: Vector>(
                 }
             }
             for (t, &[_, _, v, _, beta]) in run.iter().enumerate() {
+                // Rows lie too far apart for the hardware to prefetch them.
+                let key = head % with.key_heads * size;
+                let coming = coming.get(t).map(|[q, k, v, ..]| [&q[key..], &k[key..], &v[head * size..]]);
+                for row in coming.iter().flatten().copied().chain([&*outs[t]]) {
+                    columns.iter().for_each(|column| prefetch_far(row.as_ptr().addr() + 4 * (index * WIDTH + column)));
+                }
                 let (decay, v) = (V::splat(decays[t]), &v[head * size..][..size]);
                 let places = [size.min(index * WIDTH + left), size.min(index * WIDTH + left + V::LANES)];
                 let (mut change, mut answer) = ([V::zero(); 2], [V::zero(); 2]);

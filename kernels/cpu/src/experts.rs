@@ -92,6 +92,11 @@ impl Kernels {
         let input = Input::new(pool, &mut self.spans, x, gate.cols, [gate.format, up.format].into_iter());
         let hidden = self.between.take(routes.len() * gate.rows);
         let grid = Grid::new(hidden, gate.rows);
+        let first_pieces = all.batches.len() * up_pieces;
+        let second_start = |thread| {
+            let share = pool.share(down_pieces, thread);
+            addresses(all.weights(down, 0, &(down_rows(share.start).start..down_rows(share.end).start)))
+        };
         let first_half = |index: usize| {
             let ((batch, rows), (next_batch, next_rows)) = (up_rows(index), up_rows(index + 1));
             let places = all.batches[batch].1.clone();
@@ -100,7 +105,10 @@ impl Kernels {
                 let (gates, ups) = strips.split_at_mut(tokens.len());
                 let (weights, next) = (all.weights(gate, batch, &rows), all.weights(up, batch, &rows));
                 Task { format: gate.format, weights, input, tokens, next: addresses(next) }.run(level, gates);
-                let (weights, next) = (next, all.weights(gate, next_batch, &next_rows));
+                let (weights, next) = match pool.ends_share(first_pieces, index) {
+                    Some(thread) => (next, all.weights(down, 0, &down_rows(pool.share(down_pieces, thread).start))),
+                    None => (next, all.weights(gate, next_batch, &next_rows)),
+                };
                 Task { format: up.format, weights, input, tokens, next: addresses(next) }.run(level, ups);
                 // What lies past the rows is arbitrary, and might be slow to compute with.
                 gates.iter_mut().chain(&mut *ups).for_each(|strip| strip[rows.len()..].fill(0.0));
@@ -112,11 +120,7 @@ impl Kernels {
                 }
             });
         };
-        let second_start = |thread| {
-            let share = pool.share(down_pieces, thread);
-            addresses(all.weights(down, 0, &(down_rows(share.start).start..down_rows(share.end).start)))
-        };
-        pool.run_before(all.batches.len() * up_pieces, &first_half, &second_start);
+        pool.run_before(first_pieces, &first_half, &second_start);
 
         let input = Input::new(pool, &mut self.spans, hidden, down.cols, [down.format].into_iter());
         let grid = Grid::new(out, down.rows);
@@ -127,6 +131,7 @@ impl Kernels {
                 let (sums, strips) = strips.split_at_mut(tokens);
                 for (batch, (_, places)) in all.batches.iter().enumerate() {
                     let next = match all.weights(down, batch + 1, &rows) {
+                        [] if pool.ends_share(down_pieces, index).is_some() => 0..0,
                         [] => addresses(all.weights(down, 0, &down_rows(index + 1))),
                         next => addresses(next),
                     };

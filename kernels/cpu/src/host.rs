@@ -63,6 +63,13 @@ mod system {
     pub fn leave(_cpus: impl Iterator<Item = usize>) {}
 }
 
+pub(crate) fn is_amd() -> bool {
+    cfg_select! {
+        target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
+        _ => false,
+    }
+}
+
 /// The processor, the cores in use by default and the instructions, such as `AMD EPYC, 2 cores, AVX-512 VNNI`.
 pub fn describe() -> String {
     let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();

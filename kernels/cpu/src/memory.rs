@@ -10,6 +10,9 @@ use memmap2::MmapMut;
 /// Bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
+/// Bytes in a page of memory.
+const PAGE: usize = 4096;
+
 /// Page-aligned memory that grows on demand.
 #[derive(Default)]
 pub struct Scratch(Option<MmapMut>);
@@ -89,6 +92,12 @@ fn prefetch<const HINT: i32>(_address: usize) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<HINT>(std::ptr::without_provenance(_address));
     }
+}
+
+/// Has the pages of some addresses looked up. That takes as long as reading them, unless many lookups overlap.
+#[inline(always)]
+pub(crate) fn find_pages(addresses: Range<usize>) {
+    addresses.step_by(PAGE).for_each(prefetch_far);
 }
 
 /// Where a slice lies, for prefetching.

@@ -2,15 +2,13 @@
 
 use bytemuck::Pod;
 
-use crate::memory::{LINE, prefetch_near};
+use crate::memory::prefetch_near;
 use crate::simd::{MAX_LANES, Vector};
 
 /// Values across a panel.
 pub const WIDTH: usize = 32;
 /// Rows whose sums for two vectors fit in the registers.
 pub const ROWS: usize = 6;
-/// How far prefetches run ahead. Keys and values lie in the order in which they are read.
-const LEAD_BYTES: usize = 4 << 10;
 
 pub type Strip = [f32; WIDTH];
 
@@ -62,6 +60,8 @@ pub struct Panels<'a, E: Float> {
     pub strips: &'a [E::Strip],
     pub count: usize,
     pub stride: usize,
+    /// Each strip that is read prefetches one address: this one at first, and then ones that many bytes further.
+    pub ahead: (usize, usize),
 }
 
 /// Multiplies the first `count` of `rows`, which have one length, with each panel. A row's results are consecutive
@@ -96,7 +96,8 @@ fn kernel<V: Vector, E: Float, const T: usize>(
     V::enter(
         #[inline(always)]
         || {
-            let depth = rows[0].len();
+            let (depth, (mut ahead, step)) = (rows[0].len(), panels.ahead);
+            let step = step * 2 * V::LANES / WIDTH;
             let rows: [&[f32]; T] = std::array::from_fn(|t| &rows[t][..depth]);
             for panel in 0..panels.count {
                 let strips = &panels.strips[panel * panels.stride..][..depth];
@@ -105,9 +106,8 @@ fn kernel<V: Vector, E: Float, const T: usize>(
                     let mut sums = [[V::zero(); 2]; T];
                     for k in 0..depth {
                         let strip = bytemuck::bytes_of(&strips[k]);
-                        for line in 0..strip.len() / LINE {
-                            prefetch_near(strip.as_ptr().addr() + LEAD_BYTES + line * LINE);
-                        }
+                        prefetch_near(ahead);
+                        ahead += step;
                         let low = E::load::<V>(&strip[columns[0] * E::BYTES..]);
                         let high = E::load::<V>(&strip[columns[1] * E::BYTES..]);
                         for t in 0..T {

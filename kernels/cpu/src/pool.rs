@@ -118,7 +118,12 @@ impl Pool {
         (count * thread).div_ceil(self.threads())..(count * (thread + 1)).div_ceil(self.threads())
     }
 
-    /// As [`Pool::run`]. Until the next job comes, each worker prefetches the addresses that `after` names for it.
+    /// The thread whose first share ends with this piece, if any.
+    pub(crate) fn ends_share(&self, count: usize, piece: usize) -> Option<usize> {
+        Some(piece * self.threads() / count).filter(|&thread| (piece + 1) * self.threads() >= (thread + 1) * count)
+    }
+
+    /// As [`Pool::run`]. Until the next job comes, each thread prefetches the addresses that `after` names for it.
     pub(crate) fn run_before(
         &self,
         count: usize,
@@ -136,8 +141,9 @@ impl Pool {
             share.0.store(pack(self.share(count, thread)), Release);
         }
         self.wake();
-        shared.work(0, shared.claim(0).or_else(|| shared.steal(0)));
-        spin(Duration::MAX, || shared.left.0.load(Acquire) == 0);
+        let done = || shared.left.0.load(Acquire) == 0;
+        prefetch_until(shared.work(0, shared.claim(0).or_else(|| shared.steal(0))), done);
+        spin(Duration::MAX, done);
         if let Some(panic) = { lock(&shared.panic).take() } {
             resume_unwind(panic);
         }
@@ -158,7 +164,7 @@ impl Shared {
         while !self.stop.load(Relaxed) {
             self.sleep(thread, called);
             while spin(AWAKE, called) && !self.stop.load(Relaxed) {
-                self.work(thread, self.claim(thread)).step_by(LINE).take_while(|_| !called()).for_each(prefetch_far);
+                prefetch_until(self.work(thread, self.claim(thread)), called);
             }
         }
     }
@@ -182,17 +188,17 @@ impl Shared {
         }
     }
 
-    /// Does the piece `first` and all others that it can get, and returns what to prefetch.
-    fn work(&self, thread: usize, first: Option<usize>) -> Range<usize> {
-        let Some(mut index) = first else { return 0..0 };
-        // SAFETY: the job was stored before the claimed piece, and its caller waits until that is reported below.
+    /// Does the pieces `first` and all others that it can get, and returns what to prefetch.
+    fn work(&self, thread: usize, first: Option<Range<usize>>) -> Range<usize> {
+        let Some(mut pieces) = first else { return 0..0 };
+        // SAFETY: the job was stored before the claimed pieces, and its caller waits until they are reported below.
         let job = unsafe { &*self.job.0.load(Relaxed) };
         let mut done = 0;
         loop {
-            self.guard(|| (job.piece)(index));
-            done += 1;
+            done += pieces.len();
+            self.guard(|| pieces.for_each(job.piece));
             let Some(next) = self.claim(thread).or_else(|| self.steal(thread)) else { break };
-            index = next;
+            pieces = next;
         }
         let mut after = 0..0;
         self.guard(|| after = (job.after)(thread));
@@ -206,19 +212,21 @@ impl Shared {
         }
     }
 
-    fn claim(&self, thread: usize) -> Option<usize> {
-        let advance = |share| (!unpack(share).is_empty()).then_some(share + 1);
-        self.shares[thread].0.fetch_update(AcqRel, Relaxed, advance).ok().map(|share| unpack(share).start)
+    /// Takes a quarter of the thread's share, since each claim waits for all stores before it.
+    fn claim(&self, thread: usize) -> Option<Range<usize>> {
+        let quarter = |share: Range<usize>| share.start..share.start + share.len().div_ceil(4);
+        let advance = |share| Some(quarter(unpack(share)).len() as u64).filter(|&len| len > 0).map(|len| share + len);
+        self.shares[thread].0.fetch_update(AcqRel, Relaxed, advance).ok().map(|share| quarter(unpack(share)))
     }
 
     /// Moves the later half of another thread's pieces to this one's empty share, and claims the first of them.
-    fn steal(&self, thread: usize) -> Option<usize> {
+    fn steal(&self, thread: usize) -> Option<Range<usize>> {
         let middle = |share: &Range<usize>| share.start + share.len() / 2;
         let halve = |share| Some(unpack(share)).filter(|s| !s.is_empty()).map(|s| pack(s.start..middle(&s)));
         let mut others = self.shares[thread + 1..].iter().chain(&self.shares[..thread]);
         let share = unpack(others.find_map(|other| other.0.fetch_update(AcqRel, Relaxed, halve).ok())?);
         self.shares[thread].0.store(pack(middle(&share) + 1..share.end), Release);
-        Some(middle(&share))
+        Some(middle(&share)..middle(&share) + 1)
     }
 }
 
@@ -232,6 +240,10 @@ fn unpack(share: u64) -> Range<usize> {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn prefetch_until(addresses: Range<usize>, ready: impl Fn() -> bool) {
+    addresses.step_by(LINE).take_while(|_| !ready()).for_each(prefetch_far);
 }
 
 /// Waits for `ready` without sleeping, and says whether it came in time.

@@ -3,14 +3,86 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hearth_cpu::{Kernels, Level, Pool};
-use hearth_quant::{Format, Function, Route, random};
+use hearth_cpu::{Kernels, Level, Past, Pool};
+use hearth_quant::{Check, Format, Function, Heads, Matrix, Route, random, reference};
 
 #[test]
 fn every_kernel_matches_the_reference_at_every_level() {
     let checks = hearth_cpu::check();
     let faults: Vec<_> = checks.iter().filter(|check| !check.passed()).map(ToString::to_string).collect();
     assert!(!checks.is_empty() && faults.is_empty(), "{faults:#?}");
+}
+
+fn at_every_level() -> impl Iterator<Item = Kernels> {
+    Level::available().into_iter().map(|level| Kernels::new(Arc::new(Pool::with_level(2, level))))
+}
+
+#[test]
+fn products_of_any_shape_are_right_in_every_value() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for seed in 0..150 {
+        let format = Format::ALL[seed as usize % Format::ALL.len()];
+        let cols = rng.usize(1..[100, 1400][seed as usize % 2]).next_multiple_of(format.block_len());
+        let (rows, tokens) = if seed % 30 == 0 { (3, 530) } else { (rng.usize(1..70), rng.usize(1..20)) };
+        let matrix = random::matrix(format, rows, cols, seed);
+        // These survive quantization, so only the order of sums differs from the reference.
+        let x: Vec<_> = (0..tokens * cols).map(|at| if at % 32 == 0 { 127 } else { rng.i8(-127..) }.into()).collect();
+        let want = reference::product(&matrix, &x);
+        for mut kernels in at_every_level() {
+            let mut got = vec![f32::NAN; want.len()];
+            kernels.products(&x, vec![(&matrix, &mut got)]);
+            let close = got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 2e-3);
+            assert!(close, "{format:?}, {rows} × {cols}, {tokens} tokens");
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_overflow_nothing() {
+    for &format in Format::ALL.iter().filter(|format| !format.is_float()) {
+        // Each scale is a finite `f16` with one of these bytes.
+        for (byte, tokens) in [0x00, 0x80, 0xbb, 0xfb].into_iter().flat_map(|byte| [(byte, 1), (byte, 14)]) {
+            let matrix = Matrix { format, cols: 256, rows: 1, data: vec![byte; format.bytes(256)].into() };
+            let x = vec![1.0; tokens * 256];
+            let want = reference::product(&matrix, &x);
+            for mut kernels in at_every_level() {
+                let mut got = vec![f32::NAN; tokens];
+                kernels.products(&x, vec![(&matrix, &mut got)]);
+                let check = Check::compare(format!("{format:?} of {byte:#x}"), &got, &want);
+                assert!(check.passed(), "{check}");
+            }
+        }
+    }
+}
+
+#[test]
+fn attention_of_any_shape_is_right_in_every_value() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for seed in 0..20 {
+        let (kv_heads, group, size) = (rng.usize(1..3), rng.usize(1..9), rng.usize(1..50));
+        let (sinks, window) = (random::values(kv_heads * group, seed), rng.bool().then(|| rng.usize(1..400)));
+        let sinks = rng.bool().then_some(&sinks[..]);
+        let with = Heads { heads: kv_heads * group, kv_heads, size, scale: 0.7, window, sinks };
+        let steps = [rng.usize(1..600), 1, rng.usize(1..30)];
+        let (tokens, widths) = (steps.iter().sum::<usize>(), [with.heads, kv_heads, kv_heads].map(|n| n * size));
+        let [q, k, v] = [0, 1, 2].map(|i| random::values(tokens * widths[i], 3 * seed + i as u64));
+        let want = reference::attention(&with, &q[(steps[0] - 1) * widths[0]..], &k, &v);
+        for mut kernels in at_every_level() {
+            let mut memory = vec![vec![u16::MAX; hearth_cpu::page_bytes(&with, 256) / 2]; 3];
+            let pages: Vec<_> = memory.iter_mut().map(|page| &raw mut *bytemuck::cast_slice_mut(page)).collect();
+            let (mut got, mut start) = (vec![f32::NAN; q.len()], 0);
+            for len in steps {
+                let rows = |i: usize| start * widths[i]..(start + len) * widths[i];
+                let (past, inputs) =
+                    (Past { pages: &pages, page_tokens: 256, start }, [&q[rows(0)], &k[rows(1)], &v[rows(2)]]);
+                // SAFETY: the pages are this test's own.
+                unsafe { kernels.attend(&with, &past, inputs, &mut got[rows(0)]) };
+                start += len;
+            }
+            let close = got.iter().rev().zip(want.iter().rev()).all(|(got, want)| (got - want).abs() < 2e-3);
+            assert!(close, "{with:?}, steps of {steps:?}");
+        }
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Float weights times float activations, of any width.
 
+use super::Task;
 use super::input::SPAN;
-use super::{FEW, Task};
 use crate::memory::prefetch_far;
 use crate::panel::{self, F32, Float, Panels, ROWS, Strip, WIDTH};
 use crate::rows::dot;
@@ -14,12 +14,13 @@ const DEPTH: usize = 512;
 
 #[inline(always)]
 pub fn product<V: Vector, E: Float>(task: &Task, out: &mut [Strip]) {
-    if task.tokens.len() > FEW {
+    if task.tokens.len() > ROWS {
         return tiled::<V, E>(task, out);
     }
     let (row_bytes, vector) = (task.row_bytes(), V::LANES * E::BYTES);
-    for (row, (start, ahead)) in task.stream().enumerate() {
-        let weights = &task.weights[start..][..row_bytes];
+    let stream = task.stream(row_bytes);
+    for (row, weights) in task.weights.chunks_exact(row_bytes).enumerate() {
+        let ahead = stream.ahead(row * row_bytes);
         for (&token, out) in task.tokens.iter().zip(&mut *out) {
             let (weights, x) = (weights.chunks_exact(4 * vector), task.input.floats(token).chunks_exact(4 * V::LANES));
             let mut sums = [V::zero(); 4];
@@ -27,10 +28,8 @@ pub fn product<V: Vector, E: Float>(task: &Task, out: &mut [Strip]) {
                 sums[0] = E::load_some::<V>(weights).fma(F32::load_some(bytemuck::cast_slice(x)), sums[0]);
             }
             for (index, (weights, x)) in weights.zip(x).enumerate() {
-                sums = four!(|i| {
-                    prefetch_far(ahead + (4 * index + i) * vector);
-                    E::load::<V>(&weights[i * vector..]).fma(V::load(&x[i * V::LANES..]), sums[i])
-                });
+                stream.prefetch(ahead + 4 * index * vector, 4 * vector);
+                sums = four!(|i| E::load::<V>(&weights[i * vector..]).fma(V::load(&x[i * V::LANES..]), sums[i]));
             }
             out[row] = sums[0].add(sums[1]).add(sums[2].add(sums[3])).sum();
         }
@@ -45,9 +44,11 @@ fn tiled<V: Vector, E: Float>(task: &Task, out: &mut [Strip]) {
                 #[inline(always)]
                 || unpack::<V, E>(task, start, &mut panel[..depth.next_multiple_of(V::LANES)]),
             );
-            let panels = Panels { strips: bytemuck::cast_slice(panel), count: 1, stride: 0 };
-            for (tokens, out) in task.tokens.chunks(ROWS).zip(out.chunks_mut(ROWS)) {
+            for (index, (tokens, out)) in task.tokens.chunks(ROWS).zip(out.chunks_mut(ROWS)).enumerate() {
                 let x = std::array::from_fn(|t| &task.input.floats(tokens[t.min(tokens.len() - 1)])[start..][..depth]);
+                let next = task.input.floats(task.tokens[(index + 1) * ROWS % task.tokens.len()]);
+                let ahead = (next[start..].as_ptr().addr(), size_of::<f32>());
+                let panels = Panels { strips: bytemuck::cast_slice(panel), count: 1, stride: 0, ahead };
                 panel::multiply::<V, F32>(x, tokens.len(), &panels, out, 1, start > 0);
             }
         }

@@ -60,14 +60,14 @@ pub trait Decoder {
         groups
     }
 
-    /// The span at `at`. A row of short blocks may end inside one; the rest is then whatever follows, or zeros in
-    /// `spare`, and meets activations that are zero.
+    /// Takes a span off the front. A row of short blocks may end inside one; the rest is then whatever follows, or
+    /// zeros in `spare`, and meets activations that are zero.
     #[inline(always)]
-    fn span<'a>(bytes: &'a [u8], at: usize, spare: &'a mut Spare) -> &'a [u8] {
-        if Self::FORMAT.block_len() < SPAN && at + Self::BYTES > bytes.len() {
-            &pad(&bytes[at..], spare)[..Self::BYTES]
-        } else {
-            &bytes[at..at + Self::BYTES]
+    fn next_span<'a, 'b: 'a>(bytes: &mut &'b [u8], spare: &'a mut Spare) -> &'a [u8] {
+        match bytes.split_off(..Self::BYTES) {
+            Some(span) => span,
+            None if Self::FORMAT.block_len() == SPAN => unreachable!("rows are whole blocks"),
+            None => &pad(bytes, spare)[..Self::BYTES],
         }
     }
 }

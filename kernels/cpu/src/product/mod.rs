@@ -1,6 +1,6 @@
 //! Products of stored matrices with rows of activations.
 //!
-//! The unit of work is a [`Task`]: up to 32 rows of weights and up to 256 tokens. Few tokens are multiplied as the
+//! The unit of work is a [`Task`]: up to 32 rows of weights and up to 512 tokens. Few tokens are multiplied as the
 //! weights stream past ([`stream`]); for more, the weights are first unpacked into the cache ([`tile`]).
 
 mod float;
@@ -9,24 +9,27 @@ mod input;
 mod stream;
 mod tile;
 
+use std::cell::Cell;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use hearth_quant::{Format, Matrix};
 pub(crate) use input::Input;
 
-use crate::memory::{Grid, addresses};
+use crate::memory::{Grid, LINE, addresses, find_pages, prefetch_far, prefetch_near};
 use crate::panel::{BF16, F16, F32, Strip, WIDTH};
 use crate::simd::{Integers, Vector, dispatch};
 use crate::{Kernels, Level, with_scratch};
 
-/// The most tokens in a task. Unpacking is then a fiftieth of the work, and their activations fit the L2 cache.
-pub(crate) const MAX_TOKENS: usize = 256;
-/// The most tokens for which streaming beats unpacking.
-const FEW: usize = 8;
-/// Bytes of weights in a streaming task: short enough that threads end together.
+/// The most tokens in a task. Unpacking is then a fiftieth of the work.
+const MAX_TOKENS: usize = 512;
+/// The most tokens for which streaming beats unpacking, on Zen 5 at all levels.
+const FEW: usize = 12;
+/// Bytes of weights in a streaming task: short enough that threads end together. On Zen 5, half and twice as
+/// many both lose 8%.
 const TASK_BYTES: usize = 32 << 10;
-/// How far prefetches run ahead of a stream.
-const LEAD_BYTES: usize = 4 << 10;
+/// How far prefetches run ahead of a stream. On Zen 5, half as far loses 13% and further gains nothing.
+const LEAD_BYTES: usize = 8 << 10;
 
 pub(crate) struct Task<'a> {
     pub format: Format,
@@ -35,7 +38,7 @@ pub(crate) struct Task<'a> {
     pub input: &'a Input<'a>,
     /// Rows of the input.
     pub tokens: &'a [u32],
-    /// The addresses of the weights that this thread is likely to need next.
+    /// The addresses of the weights that this thread is likely to need next, if any.
     pub next: Range<usize>,
 }
 
@@ -60,13 +63,48 @@ impl Task<'_> {
         self.format.bytes(self.input.cols)
     }
 
-    /// For each row, where it starts among the weights and the address to prefetch from while it is read.
+    /// Begins to read the weights in order, `step` bytes at a time.
     #[inline(always)]
-    fn stream(&self) -> impl Iterator<Item = (usize, usize)> {
-        let (row_bytes, own, next) = (self.row_bytes(), addresses(self.weights), self.next.start);
-        let (len, lead) = (own.len(), LEAD_BYTES.next_multiple_of(row_bytes).min(own.len()));
-        let ahead = move |at: usize| if at < len { own.start + at } else { next + (at - len) };
-        (0..len / row_bytes).map(move |row| (row * row_bytes, ahead(row * row_bytes + lead)))
+    fn stream(&self, step: usize) -> Stream {
+        // Where the thread's last task expected this one, which is then already on its way.
+        thread_local!(static EXPECTED: Cell<usize> = const { Cell::new(0) });
+        let (own, near) = (addresses(self.weights), *NEAR);
+        let lead = LEAD_BYTES.next_multiple_of(step).min(own.len());
+        // Prefetching what is already there costs less than an address that is not mapped.
+        let next = if self.next.is_empty() { own.end - lead } else { self.next.start };
+        let stream = Stream { own: own.clone(), next, lead, near };
+        if EXPECTED.replace(self.next.start) != own.start {
+            find_pages(own.clone());
+            stream.prefetch(own.start, lead);
+        }
+        find_pages(self.next.start..self.next.end + self.next.len());
+        stream
+    }
+}
+
+/// Whether streams prefetch into the first-level cache. On Zen 5 that is 6% faster; Intel's cores can await few lines
+/// there, and three times as many at the second level.
+static NEAR: LazyLock<bool> = LazyLock::new(crate::host::is_amd);
+
+struct Stream {
+    own: Range<usize>,
+    next: usize,
+    lead: usize,
+    near: bool,
+}
+
+impl Stream {
+    #[inline(always)]
+    fn prefetch(&self, address: usize, bytes: usize) {
+        let lines = (0..bytes.div_ceil(LINE)).map(|line| address + line * LINE);
+        if self.near { lines.for_each(prefetch_near) } else { lines.for_each(prefetch_far) }
+    }
+
+    /// The address to prefetch from while the weights from `offset` on are read.
+    #[inline(always)]
+    fn ahead(&self, offset: usize) -> usize {
+        let address = self.own.start + offset + self.lead;
+        if address < self.own.end { address } else { self.next + (address - self.own.end) }
     }
 }
 

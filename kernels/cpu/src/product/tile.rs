@@ -1,6 +1,6 @@
 //! Block formats times many tokens, at the speed of the multipliers.
 //!
-//! A tile of 32 rows is decoded and transposed into the first-level cache, so that each lane holds one row. Four
+//! A tile of 32 rows is decoded and transposed into the cache, so that each lane holds one row. Four
 //! codes of a token are then broadcast against it, and no sum ever crosses lanes.
 
 use bytemuck::{Pod, Zeroable};
@@ -9,13 +9,13 @@ use super::Task;
 use super::formats::{Coding, Decoder};
 use super::input::{GROUPS, SPAN, Span};
 use super::stream::each_part;
-use crate::memory::{LINE, prefetch_far, prefetch_near};
+use crate::memory::{LINE, find_pages, prefetch_far, prefetch_near};
 use crate::panel::{Strip, WIDTH};
 use crate::simd::{Integers, MAX_LANES, four};
 use crate::with_scratch;
 
-/// Spans in a tile, which then takes 24 KiB.
-const SPANS: usize = 2;
+/// Spans in a tile, which then takes 40 KiB. On Zen 5, one costs 4% and more gain nothing.
+const SPANS: usize = 4;
 
 /// One span of 32 rows, by group: four strips of codes, the scales and the minima. Where two groups share their
 /// scale, the first has it and the second has the minimum in its place.
@@ -39,7 +39,11 @@ pub fn unpack<V: Integers, D: Decoder>(task: &Task, start: usize, tile: &mut [Un
                     each_part!(V, |first| {
                         for lane in 0..V::LANES {
                             let at = ((top + lane) * row_bytes).min(weights.len() - row_bytes) + span * D::BYTES;
-                            let groups = D::decode::<V>(D::span(weights, at, &mut spare), first);
+                            let next = weights.as_ptr().addr() + at + D::BYTES;
+                            if first == 0 {
+                                (0..D::BYTES.div_ceil(LINE)).for_each(|line| prefetch_near(next + (line + 1) * LINE));
+                            }
+                            let groups = D::decode::<V>(D::next_span(&mut &weights[at..], &mut spare), first);
                             four!(|j| squares[j][lane] = groups.codes[j]);
                             squares[SCALES][lane] = groups.scales;
                             if mins && shared {
@@ -86,6 +90,7 @@ pub fn product<V: Integers, C: Coding>(task: &Task, unpack: fn(&Task, usize, &mu
     let (spans, count) = (task.input.cols.div_ceil(SPAN), task.tokens.len());
     let steps = task.input.cols / 32 * count.div_ceil(V::TOKENS) * (WIDTH / (2 * V::LANES));
     let mut ahead = Ahead { address: task.next.start, step: task.next.len().div_ceil(steps) };
+    find_pages(task.next.clone());
     out.fill([0.0; WIDTH]);
     with_scratch(SPANS, |tile: &mut [Unpacked]| {
         for start in (0..spans).step_by(SPANS) {
@@ -118,7 +123,7 @@ fn multiply<V: Integers, C: Coding, const T: usize>(
             let (last, Ahead { mut address, step }) = (task.tokens.len() - 1, *ahead);
             let (mut x, mut coming) = ([&[][..]; T], [0; T]);
             // After the last tokens come the first ones again, with the next tile.
-            let (next, next_start) = if first + T > last { (0, start + SPANS) } else { (first + T, start) };
+            let (next, next_start) = if first + T > last { (0, start + tile.len()) } else { (first + T, start) };
             for t in 0..T {
                 x[t] = &task.input.spans(task.tokens[last.min(first + t)])[start..][..tile.len()];
                 let row = task.input.spans(task.tokens[last.min(next + t)]);
@@ -137,7 +142,8 @@ fn multiply<V: Integers, C: Coding, const T: usize>(
                         }
                         address = end;
                         for row in coming {
-                            prefetch_near(row + span * size_of::<Span>() + pair * LINE);
+                            // With shared scales, a span's last two lines are not needed.
+                            prefetch_near(row + span * size_of::<Span>() + pair.min(9 - 2 * C::SHARED) * LINE);
                         }
                         add::<V, C, T>(&mut sums, unpacked, x, 2 * pair, top);
                         if C::SHARED == 1 {
