@@ -126,7 +126,8 @@ def recite(
 
     Each of `markers`, such as `</think>`, is a single token as in real models, so only one line can have it.
     """
-    script, cues, branches = Script(piece, markers), [], []
+    cues: list[str] = []
+    script, branches = Script(piece, markers), []
     script.add("", otherwise)
     for line in lines:
         plain, thoughtful = ("\u2003" + "\u2002" * (len(cues) + step) + "\u2004" for step in range(2))

@@ -28,7 +28,8 @@ impl Config {
             gpu: self.gpu.clone(),
             cache_dir: self.state_dir.clone(),
             parallel: self.parallel.get(),
-            queue: self.max_requests,
+            // The API holds requests to the limit. Each may also queue the load of its model.
+            queue: self.max_requests.saturating_mul(2),
             cache: hearth_engine::CacheLimits {
                 gpu_mib: self.cache_gpu_mib,
                 ram_mib: self.cache_ram_mib,

@@ -180,27 +180,16 @@ impl Protocol for Output {
                 }
             }
             Step::Open(block) | Step::Delta(block, _) | Step::Close(block) => {
-                let index = answer.blocks.len() - 1;
-                if let Step::Open(_) = step {
-                    self.send(
-                        "output_item.added",
-                        json!({"output_index": index, "item": self.item(block, "in_progress")}),
-                        out,
-                    );
+                let mut events = self.within(step, block);
+                let item = |name: &str, status| (name.into(), json!({"item": self.item(block, status)}));
+                match step {
+                    Step::Open(_) => events.insert(0, item("output_item.added", "in_progress")),
+                    Step::Close(_) => events.push(item("output_item.done", status(answer))),
+                    _ => {}
                 }
-                for (name, fields) in self.within(step, block) {
-                    self.send(
-                        &name,
-                        merge(json!({"item_id": self.item_id(block), "output_index": index}), fields),
-                        out,
-                    );
-                }
-                if let Step::Close(_) = step {
-                    self.send(
-                        "output_item.done",
-                        json!({"output_index": index, "item": self.item(block, status(answer))}),
-                        out,
-                    );
+                let place = json!({"item_id": self.item_id(block), "output_index": answer.blocks.len() - 1});
+                for (name, fields) in events {
+                    self.send(&name, merge(place.clone(), fields), out);
                 }
             }
             Step::Idle => self.send("in_progress", json!({"response": self.response(answer)}), out),
