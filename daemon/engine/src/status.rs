@@ -38,4 +38,6 @@ pub struct CardStatus {
     pub link_misses: u64,
     /// Experts copied into the cache.
     pub admissions: u64,
+    /// Bytes a second at which misses are served: over PCIe, and by the CPU in writing steps and in passes.
+    pub miss_bandwidths: [f64; 3],
 }

@@ -182,6 +182,18 @@ DEVICE void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// The same for bytes that are read once, which are then the first to leave L2: code and small weights stay there.
+DEVICE void copy_streaming(void* to, const void* from) {
+#ifdef NO_HINT
+    copy_async(to, from);
+#else
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "l"(policy)
+                 : "memory");
+#endif
+}
+
 // Closes a group of this thread's copies.
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -193,14 +205,7 @@ template <int PENDING = 0> DEVICE void copy_wait() {
 
 // Fetches the 128-byte line around `p`.
 DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
-// The same for a range, whose start and size are multiples of 16. Cards whose kernels do not overlap have no use for
-// it.
-DEVICE void prefetch_l2(const void* p, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
-#endif
-}
+DEVICE void prefetch_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
 
 // Loads 16 bytes past every cache that could hold an older value: for what the host or another block has just written.
 DEVICE float4 load_volatile(const float4* p) {

@@ -11,7 +11,10 @@ struct Delivery {
 
 // By `blocks` blocks.
 DEVICE void deliver(const Delivery* from, u64* to, int block, int blocks) {
-    const Delivery delivery = *from;
+    // Reads of one line of mapped memory take turns, so one thread makes this one.
+    __shared__ Delivery delivery;
+    if (threadIdx.x == 0) delivery = *from;
+    __syncthreads();
     const u64 *words = (const u64*)(from + 1), *patches = words + delivery.words;
     for (u64 i = block * blockDim.x + threadIdx.x; i < delivery.words + delivery.patches; i += blocks * blockDim.x) {
         if (i < delivery.words) to[i] = words[i];

@@ -4,7 +4,7 @@
 // the host, whose workers compute the misses meanwhile; some misses the card reads over PCIe instead. `experts_down`
 // computes the rest of the card's share, waits for the host's, and sums. src/mail.rs holds these types for the host.
 //
-// Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, ACTIVATION, WARPS and SAME_FORMAT, the tiles Gate, Up and Down, and for
+// Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, ACTIVATION and SAME_FORMAT, the tiles Gate, Up and Down, and for
 // those three in turn offset(i), their place in a slot, and stride(i), their spacing in the file.
 #pragma once
 #include "matvec.cuh"
@@ -46,6 +46,7 @@ struct Exchange {
     const Orders* orders;
     Post* posts;
     Answer* answer;
+    u32* relay;               // On the card: the ticket that a block asks the host for, and the one it got
     float *to_cpu, *from_cpu; // [token][WIDTH], mapped
     Pick* picks;              // [token][USED]
     float* hidden;            // [token][USED][HIDDEN]
@@ -66,136 +67,171 @@ DEVICE void announce(Post* post, u32 ticket) {
     store_volatile(&post->ticket, ticket);
 }
 
-// Block 0 posts; the others each take a run of rows of one choice. blockIdx.y is the token.
-template <class Shape, class Row>
-DEVICE void experts_up(int block, const Directory<Shape::COUNT>* stored, Exchange io, const float* rank, const float* weights, Row x) {
-    using Gate = typename Shape::Gate;
-    using Up = typename Shape::Up;
-    using GateIn = Input<typename Gate::Format, Shape::WIDTH, 1>;
-    using UpIn = Input<typename Up::Format, Shape::WIDTH, 1>;
-    constexpr int HALF = Shape::WARPS / 2, THREADS = Shape::WARPS * WARP, RUNS = ceil_div(Shape::HIDDEN, Gate::ROWS);
+// Blocks launched one for each multiprocessor, with blockIdx.y as the token. Block 0 posts, and the next ones each take a
+// run of rows of one choice. `begin_aside(shared)` makes the block's part of a product that the routing does not need,
+// which is computed while the experts' weights are on their way.
+template <class Shape, class Row, class Aside>
+DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchange io, const float* rank, const float* weights,
+                       Row x, Aside begin_aside) {
+    using Gate = Stream<typename Shape::Gate, 1>;
+    using Up = Stream<typename Shape::Up, 1>;
+    constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = Shape::Gate::ROWS, RUNS = ceil_div(Shape::HIDDEN, ROWS);
     constexpr bool SAME = Shape::SAME_FORMAT;
-    const int token = blockIdx.y, choice = (block + RUNS - 1) / RUNS - 1, run = (block + RUNS - 1) % RUNS;
-    const int first_row = run * Gate::ROWS, rows = min(Gate::ROWS, Shape::HIDDEN - first_row);
+    const u32 token = blockIdx.y, warp = uniform_warp_index(), lane = lane_index();
+    const u32 choice = block ? (block - 1) / RUNS : Shape::USED, run = (block - 1) % RUNS;
+    const u32 first_row = run * ROWS, rows = min(ROWS, Shape::HIDDEN - first_row);
 
     Shared shared;
-    u8* gate_rings = shared.take(HALF * Gate::STAGES * Gate::STAGE);
-    u8* up_rings = shared.take(HALF * Up::STAGES * Up::STAGE);
-    const GateIn gate_input{shared.take(GateIn::BYTES)};
-    const UpIn up_input{SAME ? gate_input.base : shared.take(UpIn::BYTES)};
-    float* gates = shared.take<float>(Gate::CHUNKS * Gate::ROWS);
-    float* ups = shared.take<float>(Up::CHUNKS * Up::ROWS);
+    u8* rings[] = {shared.take(Gate::RINGS), shared.take(Up::RINGS)};
+    float* partials[] = {shared.take<float>(Gate::PARTIALS), shared.take<float>(Up::PARTIALS)};
+    const typename Gate::Any gate_input{shared.take(Gate::Any::BYTES)};
+    const typename Up::Any up_input{SAME ? gate_input.base : shared.take(Up::Any::BYTES)};
     float* inverse = shared.take<float>(Row::NORMS);
     auto* directory = shared.take<Directory<Shape::COUNT>>(1);
     Orders* orders = shared.take<Orders>(1);
+    // This block's gate, up and down; and for block 0 the CPU's choices, for the others the slot.
     u64* found = shared.take<u64>(4);
 
-    dependent_release();
+    if (!(Shape::LATE & 1)) dependent_release();
+    TRACE(10);
     x.prefetch();
-    for (int i = threadIdx.x; i < Shape::COUNT + 3; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
+    auto aside = begin_aside(shared);
+    for (u32 i = threadIdx.x; i < Shape::COUNT + 3; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
     if (threadIdx.x < sizeof(Orders) / 4) ((u32*)orders)[threadIdx.x] = ((const u32*)io.orders)[threadIdx.x];
+    if (threadIdx.x < 4) found[threadIdx.x] = 0;
     __syncthreads();
     dependent_wait();
+    TRACE(11);
 
-    // The last warp routes while the first ones find the input's norms.
-    if (warp_index() == Shape::WARPS - 1) {
-        const int lane = lane_index();
+    if (warp == 0) {
         const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights);
         const u64 slot = directory->slots[own.expert];
         const u32 missed = ballot(lane < Shape::USED && !slot);
         const int by_link = directory->stacks[0] ? orders->by_link[__popc(missed)] : 0;
         const u32 on_link = ballot((missed >> lane & 1) && __popc(missed >> lane) <= by_link), on_cpu = missed & ~on_link;
-        u64 matrices[3];
-        UNROLL for (int i = 0; i < 3; i++) {
-            matrices[i] = slot ? slot + Shape::offset(i) : on_link >> lane & 1 ? directory->stacks[i] + own.expert * Shape::stride(i) : 0;
-            if (lane == choice) found[i] = matrices[i];
-        }
-        if (lane == max(choice, 0)) found[3] = block == 0 ? on_cpu : slot;
+        const auto matrix = [&](int i) {
+            return slot ? slot + Shape::offset(i) : on_link >> lane & 1 ? directory->stacks[i] + own.expert * Shape::stride(i) : 0;
+        };
+        if (lane == choice && choice < Shape::USED) found[0] = matrix(0), found[1] = matrix(1), found[2] = matrix(2), found[3] = slot;
         if (block == 0 && lane < Shape::USED) {
-            io.picks[token * Shape::USED + lane] = {(const u8*)matrices[2], own.factor};
+            io.picks[token * Shape::USED + lane] = {(const u8*)matrix(2), own.factor};
             if (orders->ticket) {
                 Post* post = io.posts + token;
                 post->experts[lane] = own.expert, post->factors[lane] = own.factor;
-                if (lane == 0) post->on_cpu = on_cpu, post->on_link = on_link;
+                if (lane == 0) post->on_cpu = found[3] = on_cpu, post->on_link = on_link;
             }
         }
+    } else {
+        x.warm(token, (threadIdx.x - WARP) * 32);
     }
-    x.prepare(inverse, token, 1);
     __syncthreads();
+    TRACE(12);
 
-    if (block == 0) {
-        if (!orders->ticket) return;
-        for (int column = threadIdx.x * 4; found[3] && column < Shape::WIDTH; column += THREADS * 4) {
-            put(io.to_cpu + token * Shape::WIDTH + column, four(x, token, column));
+    const bool is_gate = warp < HALF, works = found[0];
+    const u8* gate_rows = (const u8*)found[0] + first_row * Gate::ROW_BYTES;
+    const u8* up_rows = (const u8*)found[1] + first_row * Up::ROW_BYTES;
+    const Up up{rings[1], partials[1], warp - HALF, up_rows, rows};
+    const Gate gate = is_gate ? Gate{rings[0], partials[0], warp, gate_rows, rows} : Gate{up.rings, up.partials, up.warp, up_rows, rows};
+    const auto values = [&](u32, u32 column) { return four(x, token, column); };
+    // The product aside has long had its first copies.
+    copy_wait();
+    if (works) {
+        if (SAME || is_gate) gate.start();
+        else up.start();
+    }
+    if (works || found[3]) x.template prepare<THREADS>(inverse, token, 1);
+    if (block == 0 && orders->ticket) {
+        for (u32 column = threadIdx.x * 4; found[3] && column < Shape::WIDTH; column += THREADS * 4) {
+            put(io.to_cpu + token * Shape::WIDTH + column, values(0, column));
         }
         __syncthreads();
         if (threadIdx.x == 0) announce(io.posts + token, orders->ticket);
-        return;
     }
-    if (!found[0]) return;
-
-    const bool is_gate = warp_index() < HALF;
-    const u8* gate_rows = (const u8*)found[0] + first_row * Gate::Format::bytes(Shape::WIDTH);
-    const u8* up_rows = (const u8*)found[1] + first_row * Up::Format::bytes(Shape::WIDTH);
-    const u8* own_rows = is_gate ? gate_rows : up_rows;
-    const auto gate = stream_of<Gate, HALF>(is_gate ? gate_rings : up_rings, rows, [=](int) { return own_rows; });
-    const auto up = stream_of<Up, HALF>(up_rings, rows, [=](int) { return up_rows; });
-    if (SAME || is_gate) gate.start();
-    else up.start();
-    if (Gate::PREFETCH && found[3]) {
-        constexpr int DOWN_BYTES = Shape::WIDTH * Shape::Down::Format::bytes(Shape::HIDDEN), SHARE = ceil_div(DOWN_BYTES, RUNS);
-        prefetch_ahead(gate_rows, rows * Gate::Format::bytes(Shape::WIDTH));
-        prefetch_ahead(up_rows, rows * Up::Format::bytes(Shape::WIDTH));
-        prefetch_ahead((const u8*)found[2] + run * SHARE, min(SHARE, DOWN_BYTES - run * SHARE));
+    if (works) {
+        fill<Shape::WIDTH, THREADS, 1>(gate_input, 1, values);
+        if constexpr (!SAME) fill<Shape::WIDTH, THREADS, 1>(up_input, 1, values);
     }
-
-    const auto values = [&](int, int column) { return four(x, token, column); };
-    fill<Shape::WIDTH, THREADS>(gate_input, 1, values);
-    if constexpr (!SAME) fill<Shape::WIDTH, THREADS>(up_input, 1, values);
-    if (SAME || is_gate) gate.template run<1>(gate_input, 1, is_gate ? gates : ups);
-    else up.template run<1>(up_input, 1, ups);
-    __syncthreads();
-    float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
-    for (int row = threadIdx.x; row < rows; row += THREADS) {
-        hidden[row] = apply<Shape::ACTIVATION>(result<Gate>(gates, 0, row)) * result<Up>(ups, 0, row);
+    TRACE(13);
+    if constexpr (!decltype(aside)::REFILLS) aside.template finish<true>(1);
+    if (works) {
+        if (Shape::Gate::PREFETCH && found[3]) {
+            constexpr int DOWN_BYTES = Shape::WIDTH * Stream<typename Shape::Down, 1>::ROW_BYTES, SHARE = ceil_div(DOWN_BYTES, RUNS);
+            prefetch_ahead((const u8*)found[2] + run * SHARE, min(SHARE, DOWN_BYTES - (int)run * SHARE));
+        }
+        if (SAME || is_gate) gate.run(gate_input, 0, 1);
+        else up.run(up_input, 0, 1);
+        __syncthreads();
+        TRACE(14);
+        float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
+        NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
+            hidden[row] = apply<Shape::ACTIVATION>(Gate::result(partials[0], 0, row)) * Up::result(partials[1], 0, row);
+        }
     }
+    if (Shape::LATE & 1) dependent_release();
+    if constexpr (decltype(aside)::REFILLS) aside.finish(1);
+    TRACE(15);
 }
 
-// Each block takes the same run of rows of all of a token's choices. blockIdx.y is the token.
+// By one thread of each block. Reads of one line of mapped memory take turns, a round trip each, so only the first block
+// to come asks the host, and the others watch it.
+DEVICE void await_cpu(Exchange io, u32 ticket) {
+    if (atomic_exchange(io.relay, ticket) != ticket) {
+        await(io.answer, ticket, PATIENCE_NS);
+        store_volatile(io.relay + 1, ticket);
+    }
+    while (load_volatile(io.relay + 1) != ticket) {}
+}
+
+// Each block takes the same run of rows of all of a token's choices, with some warps for each. blockIdx.y is the token.
 template <class Shape, class End> DEVICE void experts_down(Exchange io, End end) {
-    using Down = typename Shape::Down;
-    using In = Input<typename Down::Format, Shape::HIDDEN, Shape::USED>;
-    constexpr int THREADS = Shape::WARPS * WARP;
-    const int token = blockIdx.y, first_row = blockIdx.x * Down::ROWS, rows = min(Down::ROWS, Shape::WIDTH - first_row);
-    const Pick* picks = io.picks + token * Shape::USED;
+    using Down = Stream<typename Shape::Down, 1>;
+    using In = Input<typename Down::F, Shape::HIDDEN, Shape::USED>;
+    constexpr u32 THREADS = Shape::USED * Down::WARPS * WARP, ROWS = Shape::Down::ROWS;
+    const u32 token = blockIdx.y, warp = uniform_warp_index(), choice = warp / Down::WARPS;
+    const u32 first_row = blockIdx.x * ROWS, rows = max(min((int)ROWS, Shape::WIDTH - (int)first_row), 0);
 
     Shared shared;
-    const auto stream = stream_of<Down, Shape::WARPS, Shape::USED>(
-        shared.take(Shape::WARPS * Down::STAGES * Down::STAGE), rows, [=](int choice) {
-            const u8* down = picks[choice].down;
-            return down ? down + first_row * Down::Format::bytes(Shape::HIDDEN) : nullptr;
-        });
+    u8* rings = shared.take(Shape::USED * Down::RINGS);
+    float* partials = shared.take<float>(Shape::USED * Down::PARTIALS);
     const In input{shared.take(In::BYTES)};
-    float* partials = shared.take<float>(Shape::USED * Down::CHUNKS * Down::ROWS);
+    // Zero where the CPU has the choice.
+    float* factors = shared.take<float>(Shape::USED);
 
-    dependent_release();
+    if (!(Shape::LATE & 2)) dependent_release();
+    TRACE(20);
     end.prefetch();
     const u32 ticket = io.orders->ticket;
     dependent_wait();
+    TRACE(21);
+    if (rows == 0) return;
 
-    const bool needs_cpu = ballot(lane_index() < Shape::USED && !picks[min(lane_index(), Shape::USED - 1)].down);
+    const Pick pick = io.picks[token * Shape::USED + min(lane_index(), Shape::USED - 1)];
+    if (threadIdx.x < Shape::USED) factors[threadIdx.x] = pick.down ? pick.factor : 0.f;
+    const bool needs_cpu = ballot(!pick.down);
+    const u8* down = io.picks[token * Shape::USED + choice].down;
+    const Down stream{rings + choice * Down::RINGS, partials + choice * Down::PARTIALS, warp % Down::WARPS,
+                      down + first_row * Down::ROW_BYTES, down ? rows : 0};
+    // Loads that do not need the picks go first, so that all of them wait together.
+    end.warm(token, first_row);
+    if (threadIdx.x * 32 < Shape::USED * Shape::HIDDEN) warm((u64)io.hidden, token * Shape::USED * Shape::HIDDEN + threadIdx.x * 32);
     stream.start();
-    fill<Shape::HIDDEN, THREADS>(input, Shape::USED, [&](int choice, int column) {
-        return *(const Floats<4>*)(io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + column);
+    fill<Shape::HIDDEN, THREADS, Shape::USED>(input, Shape::USED, [&](u32 choice, u32 column) {
+        return load<4>((u64)io.hidden, (token * Shape::USED + choice) * Shape::HIDDEN + column);
     });
-    stream.template run<1>(input, 1, partials);
-    if (needs_cpu && threadIdx.x == 0) await(io.answer, ticket, PATIENCE_NS);
+    TRACE(22);
+    if (stream.rows) stream.run(input, choice, 1);
+    if (Shape::LATE & 2) dependent_release();
+    TRACE(23);
+    if (needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
     __syncthreads();
-    for (int row = threadIdx.x; row < rows; row += THREADS) {
-        float sum = needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + first_row + row) : 0.f;
-        UNROLL for (int choice = 0; choice < Shape::USED; choice++) {
-            if (picks[choice].down) sum = fmaf(picks[choice].factor, result<Down>(partials, choice, row), sum);
+    TRACE(24);
+    NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
+        const float from_cpu = needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + first_row + row) : 0.f;
+        float sum = 0.f;
+        UNROLL for (u32 i = 0; i < Shape::USED; i++) {
+            if (factors[i] != 0.f) sum = fmaf(factors[i], Down::result(partials + i * Down::PARTIALS, 0, row), sum);
         }
-        end(token, first_row + row, Floats<1>{sum});
+        end(token, first_row + row, Floats<1>{sum + from_cpu});
     }
+    TRACE(25);
 }

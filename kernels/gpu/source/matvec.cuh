@@ -1,244 +1,185 @@
 // Products of a matrix with the rows of a few tokens, at the speed of memory.
 //
-// A block takes consecutive rows of the matrix and cuts them into tasks of about 2 KB: a part of one long row, or several
+// A block takes consecutive rows of the matrix and cuts them into tasks of about 2 KB: a chunk of one long row, or several
 // short ones. Each warp streams its tasks' raw bytes through a ring of its own in shared memory, so all global loads are
 // 16 bytes wide whatever the format, and the first of them are under way before the kernel waits for its input. Every
-// block computes that input for itself, and rounds it to int8 where the weights are blocks.
-#pragma once
-#include "formats.cuh"
-#include "row.cuh"
-
-// T rows of K values in shared memory, in the form that format F multiplies with.
-template <class F, int K, int T, bool = F::IS_FLOAT> struct Input;
-
-template <class F, int K, int T> struct Input<F, K, T, true> {
-    static constexpr int UNIT = 8, BYTES = T * K * 4;
-    u8* base;
-
-    DEVICE void put(int token, int column, Floats<4> v, bool valid) const {
-        if (valid) ((Floats<4>*)base)[(token * 2 + column / 4 % 2) * (K / 8) + column / 8] = v;
-    }
-
-    DEVICE float dot(const Eight& w, int token, int unit, float sum) const {
-        UNROLL for (int half = 0; half < 2; half++) {
-            Floats<4> x = ((const Floats<4>*)base)[(token * 2 + half) * (K / 8) + unit];
-            UNROLL for (int i = 0; i < 4; i++) sum = fmaf(w.x[4 * half + i], x.x[i], sum);
-        }
-        return sum;
-    }
-};
-
-// The halves of the groups lie apart, so that neighbouring lanes read neighbouring 16 bytes.
-template <class F, int K, int T> struct Input<F, K, T, false> {
-    static constexpr int UNIT = 32, GROUPS = K / 32, BYTES = T * GROUPS * 44;
-    u8* base;
-
-    DEVICE float2* sums() const { return (float2*)(base + T * K); }
-    DEVICE float* scales() const { return (float*)(base + T * GROUPS * 40); }
-
-    // By whole warps, with eight neighbouring lanes on each group.
-    DEVICE void put(int token, int column, Floats<4> v, bool valid) const {
-        // Compared as integers, a NaN wins and so reaches the result.
-        u32 largest = 0, packed = 0;
-        UNROLL for (int i = 0; i < 4; i++) largest = max(largest, __float_as_uint(v.x[i]) & 0x7fffffff);
-        const float scale = __uint_as_float(warp_max<8>(largest)) * (1.f / 127);
-        const float inverse = scale > 1e-30f ? fast_reciprocal(scale) : 0.f;
-        // Adding 1.5 · 2²³ leaves the rounded value in the low byte.
-        UNROLL for (int i = 0; i < 4; i++) packed |= (__float_as_uint(fmaf(v.x[i], inverse, 12582912.f)) & 255) << 8 * i;
-        float sum = 0.f;
-        if constexpr (F::HAS_MIN) sum = scale * warp_sum<F::HAS_HALVES ? 4 : 8>(dp4a(packed, 0x01010101, 0));
-        if (!valid) return;
-        const int group = column / 32, half = column / 16 % 2;
-        ((u32*)base)[((token * 2 + half) * GROUPS + group) * 4 + column / 4 % 4] = packed;
-        if (F::HAS_MIN && column % 16 == 0) ((float*)&sums()[token * GROUPS + group])[half] = sum;
-        if (column % 32 == 0) scales()[token * GROUPS + group] = scale;
-    }
-
-    DEVICE float dot(const Group& w, int token, int group, float sum) const {
-        int dots[2];
-        UNROLL for (int half = 0; half < 2; half++) {
-            const uint4 x = ((const uint4*)base)[(token * 2 + half) * GROUPS + group];
-            const int* q = w.q + 4 * half;
-            dots[half] = dp4a(q[3], x.w, dp4a(q[2], x.z, dp4a(q[1], x.y, dp4a(q[0], x.x, 0))));
-        }
-        const float both = F::HAS_HALVES ? fmaf(w.scale[0], dots[0], w.scale[1] * dots[1]) : w.scale[0] * (dots[0] + dots[1]);
-        sum = fmaf(both, scales()[token * GROUPS + group], sum);
-        if constexpr (F::HAS_MIN) {
-            const float2 x = sums()[token * GROUPS + group];
-            sum = fmaf(-w.min[0], x.x, sum);
-            if constexpr (F::HAS_HALVES) sum = fmaf(-w.min[1], x.y, sum);
-        }
-        return sum;
-    }
-};
-
-// Fills `input` with values(token, column) for `tokens` rows of K, by a block of THREADS.
-template <int K, int THREADS, class In, class Values> DEVICE void fill(In input, int tokens, Values values) {
-    constexpr int BATCH = 2;
-    const int all = tokens * (K / 4);
-    for (int base = warp_index() * WARP; base < all; base += BATCH * THREADS) {
-        Floats<4> v[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            const int item = min(base + i * THREADS + lane_index(), all - 1);
-            if (base + i * THREADS < all) v[i] = values(item / (K / 4), item % (K / 4) * 4);
-        }
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            const int item = base + i * THREADS + lane_index();
-            if (base + i * THREADS < all) input.put(item / (K / 4), item % (K / 4) * 4, v[i], item < all);
-        }
-    }
-    __syncthreads();
-}
-
-// One warp's stream through PIECES runs of at most Tile::ROWS rows each. `source(piece)` gives a run's first byte, or
-// null to skip it. Tile has these constants:
+// block computes that input for itself.
+//
+// A Tile has these constants; src/matvec.rs chooses them.
 //   Format, K        of the matrix
-//   ROWS             rows in a piece
-//   LANES, PER_LANE  in a task, LANES lanes share a row, and each decodes PER_LANE units of it
+//   ROWS, WARPS      rows for a block, and the warps that share them
+//   LANES, PER_LANE  in a task, LANES lanes share a row, and each takes PER_LANE units of it
 //   CHUNKS           tasks in a row
 //   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
-template <class Tile, int WARPS, int PIECES, class Source> struct Stream {
-    using F = typename Tile::Format;
-    static constexpr int UNIT = Input<F, Tile::K, 1>::UNIT, ROW_BYTES = F::bytes(Tile::K);
-    static constexpr int TASK_ROWS = WARP / Tile::LANES, CHUNK_UNITS = Tile::LANES * Tile::PER_LANE;
-    static constexpr int PIECE_TASKS = ceil_div(Tile::ROWS, TASK_ROWS) * Tile::CHUNKS;
-    static_assert(Tile::CHUNKS == ceil_div(Tile::K / UNIT, CHUNK_UNITS) && (Tile::CHUNKS == 1 || TASK_ROWS == 1));
-    static_assert(Tile::STAGE >= F::bytes(WARP * Tile::PER_LANE * UNIT) + 16 && Tile::STAGE % 16 == 0);
+//   ALIGNED          whether every task starts at a multiple of 16 bytes
+//   PREFETCH         whether what the rings cannot hold is asked into L2 at the start
+#pragma once
+#include "matvec_input.cuh"
 
-    u8* ring;
-    int warp, rows;
-    Source source;
+// Hands out the launch's dynamic shared memory, whose size the host has worked out in the same way.
+struct Shared {
+    u8* next = dynamic_shared();
 
-    struct Task {
-        const u8* from;
-        int piece, row, chunk;
-    };
-
-    DEVICE Task task(int index) const {
-        const int piece = PIECES == 1 ? 0 : index / PIECE_TASKS, rest = index - piece * PIECE_TASKS;
-        const int row = rest / Tile::CHUNKS * TASK_ROWS, chunk = rest % Tile::CHUNKS;
-        const u8* first = piece < PIECES && row < rows ? source(piece) : nullptr;
-        return {first ? first + row * ROW_BYTES + chunk * F::bytes(CHUNK_UNITS * UNIT) : nullptr, piece, row, chunk};
+    template <class T = u8> DEVICE T* take(u32 count) {
+        T* taken = (T*)next;
+        next += (count * sizeof(T) + 15) / 16 * 16;
+        return taken;
     }
+};
 
-    DEVICE void request(int index, int stage) const {
-        if (const Task next = task(index); next.from) {
-            constexpr int CHUNK_BYTES = F::bytes(CHUNK_UNITS * UNIT);
-            const int skew = (u64)next.from % 16;
-            const int bytes = Tile::CHUNKS == 1 ? min(TASK_ROWS, rows - next.row) * ROW_BYTES
-                                                : min(CHUNK_BYTES, ROW_BYTES - next.chunk * CHUNK_BYTES);
-            const u8* from = next.from - skew + lane_index() * 16;
-            u8* to = ring + stage * Tile::STAGE + lane_index() * 16;
+// Asks for some bytes to be brought to L2, by the whole block.
+DEVICE void prefetch_ahead(const u8* from, int bytes) {
+    NO_UNROLL for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128) prefetch_l2(from + at);
+}
+
+// One warp's share of the products of at most Tile::ROWS rows with T tokens.
+template <class Tile, u32 T> struct Stream {
+    using F = typename Tile::Format;
+    using Any = Input<F, Tile::K, 1>;
+    static constexpr u32 LANES = Tile::LANES, CHUNKS = Tile::CHUNKS, WARPS = Tile::WARPS, STAGES = Tile::STAGES;
+    static constexpr u32 ROW_BYTES = F::bytes(Tile::K), TASK_ROWS = WARP / LANES, CHUNK_UNITS = LANES * Tile::PER_LANE;
+    static constexpr u32 TASK_BYTES = CHUNKS == 1 ? TASK_ROWS * ROW_BYTES : F::bytes(CHUNK_UNITS * Any::UNIT);
+    static constexpr u32 RINGS = WARPS * STAGES * Tile::STAGE, PARTIALS = T * CHUNKS * Tile::ROWS;
+    static constexpr bool REFILLS = ceil_div(Tile::ROWS, TASK_ROWS) * CHUNKS > STAGES * WARPS;
+    static_assert(CHUNKS == ceil_div(Any::UNITS, CHUNK_UNITS) && (CHUNKS == 1 || TASK_ROWS == 1) && T <= LANES);
+    static_assert(Tile::STAGE >= TASK_BYTES + (Tile::ALIGNED ? 0 : 15) && Tile::STAGE % 16 == 0);
+
+    u8* rings;
+    float* partials;
+    u32 warp;
+    const u8* weights;
+    u32 rows; // 0 for no work
+
+    static DEVICE u32 row_of(u32 task) { return task / CHUNKS * TASK_ROWS; }
+    static DEVICE u32 offset_of(u32 task) { return row_of(task) * ROW_BYTES + task % CHUNKS * TASK_BYTES; }
+    DEVICE u32 skew_of(u32 task) const { return Tile::ALIGNED ? 0 : ((u32)(u64)weights + offset_of(task)) % 16; }
+    DEVICE u8* stage(u32 index) const { return rings + (warp * STAGES + index) * Tile::STAGE; }
+
+    // A row's short last chunk takes the start of the next row along, which nothing reads.
+    DEVICE void request(u32 task, u32 index) const {
+        const int own = lane_index() * 16 - skew_of(task), left = min((int)(rows * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - own;
+        const u8* from = weights + ((int)offset_of(task) + own);
+        if (row_of(task) < rows) {
             UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
-                if (at + lane_index() * 16 < skew + bytes) copy_async(to + at, from + at);
+                if (at < left) copy_streaming(stage(index) + lane_index() * 16 + at, from + at);
             }
         }
         copy_commit();
     }
 
     DEVICE void start() const {
-        UNROLL for (int stage = 0; stage < Tile::STAGES; stage++) request(warp + stage * WARPS, stage);
+        UNROLL for (u32 index = 0; index < STAGES; index++) request(warp + index * WARPS, index);
     }
 
-    // Multiplies piece p with T rows of `input`, from row p · T on. Leaves partial sums for `result`.
-    template <int T, class In> DEVICE void run(In input, int tokens, float* partials) const {
-        static_assert(T <= Tile::LANES);
-        const int lane = lane_index() % Tile::LANES, own_row = lane_index() / Tile::LANES;
-        int stage = 0;
-        NO_UNROLL for (int index = warp; index < PIECES * PIECE_TASKS; index += WARPS) {
-            copy_wait<Tile::STAGES - 1>();
+    // Multiplies with `tokens` rows of `input`, from row `first` on, and leaves partial sums for `result`. ARRIVED says
+    // that the rings hold all rows already, so that copies under way are another stream's.
+    template <bool ARRIVED = false, class In> DEVICE void run(In input, u32 first, u32 tokens) const {
+        // Where a warp's tasks are all the same chunk of their rows, one token's values stay in registers.
+        constexpr bool KEEPS = T == 1 && WARPS % CHUNKS == 0, RAGGED = Any::UNITS % CHUNK_UNITS;
+        const u32 lane = lane_index() % LANES, own_row = lane_index() / LANES;
+        const auto place_of = [&](u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane; };
+        typename In::Unit kept[Tile::PER_LANE];
+        UNROLL for (u32 i = 0; KEEPS && i < Tile::PER_LANE; i++) kept[i] = input.read(first, min(place_of(warp, i), Any::UNITS - 1));
+
+        NO_UNROLL for (u32 task = warp, index = 0; row_of(task) < rows; task += WARPS, index = index + 1 == STAGES ? 0 : index + 1) {
+            if constexpr (!ARRIVED) copy_wait<STAGES - 1>();
             __syncwarp();
-            if (const Task now = task(index); now.from) {
-                const u8* weights = ring + stage * Tile::STAGE + (u32)(u64)now.from % 16 + own_row * ROW_BYTES;
-                const bool valid = TASK_ROWS == 1 || now.row + own_row < rows;
-                float sums[T] = {};
-                UNROLL for (int i = 0; i < Tile::PER_LANE; i++) {
-                    const int unit = i * Tile::LANES + lane, place = now.chunk * CHUNK_UNITS + unit;
-                    if (!valid || (Tile::K / UNIT % CHUNK_UNITS && place >= Tile::K / UNIT)) continue;
-                    const auto w = F::decode(weights, unit);
-                    UNROLL for (int t = 0; t < T; t++) {
-                        if (t == 0 || t < tokens) sums[t] = input.dot(w, now.piece * T + t, place, sums[t]);
-                    }
-                }
-                // Each exchange halves the sums that a lane carries. The order of additions is the same for every T.
-                UNROLL for (int kept = T / 2; kept > 0; kept /= 2) {
-                    const int mask = Tile::LANES * kept / T;
-                    UNROLL for (int t = 0; t < kept; t++) {
-                        const float low = sums[t], high = sums[t + kept];
-                        sums[t] = (lane & mask ? high : low) + shuffle_xor(lane & mask ? low : high, mask);
-                    }
-                }
-                const float sum = warp_sum<Tile::LANES / T>(sums[0]);
-                if (valid && lane % (Tile::LANES / T) == 0) {
-                    const int token = now.piece * T + lane / (Tile::LANES / T);
-                    partials[(token * Tile::CHUNKS + now.chunk) * Tile::ROWS + now.row + own_row] = sum;
+            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(task) + own_row * ROW_BYTES;
+            const bool valid = TASK_ROWS == 1 || row_of(task) + own_row < rows;
+            float sums[T] = {};
+            UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
+                const u32 place = place_of(task, i);
+                if (!valid || (RAGGED && place >= Any::UNITS)) continue;
+                const auto w = In::decode(row, i * LANES + lane, place);
+                UNROLL for (u32 t = 0; t < T; t++) {
+                    if (t == 0 || t < tokens) sums[t] = In::dot(w, KEEPS ? kept[i] : input.read(first + t, place), place, sums[t]);
                 }
             }
             __syncwarp();
-            request(index + Tile::STAGES * WARPS, stage);
-            stage = stage + 1 == Tile::STAGES ? 0 : stage + 1;
+            if constexpr (REFILLS) request(task + STAGES * WARPS, index);
+            else if constexpr (!ARRIVED) copy_commit();
+
+            // Each exchange halves the sums that a lane carries. The order of additions is the same for every T.
+            UNROLL for (u32 carried = T / 2; carried > 0; carried /= 2) {
+                const u32 mask = LANES * carried / T;
+                UNROLL for (u32 t = 0; t < carried; t++) {
+                    const float low = sums[t], high = sums[t + carried];
+                    sums[t] = (lane & mask ? high : low) + shuffle_xor(lane & mask ? low : high, mask);
+                }
+            }
+            const float sum = warp_sum<LANES / T>(sums[0]);
+            if (valid && lane % (LANES / T) == 0) {
+                partials[(lane / (LANES / T) * CHUNKS + task % CHUNKS) * Tile::ROWS + row_of(task) + own_row] = sum;
+            }
         }
     }
-};
 
-// Takes this warp's ring from `rings`, which holds one for each of WARPS warps.
-template <class Tile, int WARPS, int PIECES = 1, class Source> DEVICE auto stream_of(u8* rings, int rows, Source source) {
-    const int warp = warp_index() % WARPS;
-    return Stream<Tile, WARPS, PIECES, Source>{rings + warp * Tile::STAGES * Tile::STAGE, warp, rows, source};
-}
-
-// The product of a row of the block with a row of the input, once all warps have run.
-template <class Tile> DEVICE float result(const float* partials, int token, int row) {
-    float sum = 0.f;
-    UNROLL for (int chunk = 0; chunk < Tile::CHUNKS; chunk++) sum += partials[(token * Tile::CHUNKS + chunk) * Tile::ROWS + row];
-    return sum;
-}
-
-// Asks for all of some bytes to be brought to L2, by the whole block. Where kernels overlap, memory so stays busy while
-// this one waits for its input.
-DEVICE void prefetch_ahead(const u8* from, int bytes) {
-    constexpr int PIECE = 2048;
-    const u8* first = from - (u64)from % 16;
-    for (int at = threadIdx.x * PIECE; at < bytes; at += blockDim.x * PIECE) prefetch_l2(first + at, min(PIECE, bytes - at) & -16);
-}
-
-// Hands out the launch's dynamic shared memory, whose size the host has worked out in the same way.
-struct Shared {
-    u8* next = dynamic_shared();
-
-    template <class T = u8> DEVICE T* take(int count) {
-        T* taken = (T*)next;
-        next += ceil_div(count * sizeof(T), 16) * 16;
-        return taken;
+    // The product of a row with a token, once all warps have run.
+    static DEVICE float result(const float* partials, u32 token, u32 row) {
+        float sum = 0.f;
+        UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++) sum += partials[(token * CHUNKS + chunk) * Tile::ROWS + row];
+        return sum;
     }
 };
 
-// Rows block · Tile::ROWS.. of a matrix with ALL_ROWS, for T tokens from blockIdx.y · T on.
-template <class Tile, int WARPS, int T, int ALL_ROWS, class Row, class End>
-DEVICE void product(u64 matrix, int block, int all_tokens, Row x, End end) {
+// A block's part of a product, for T tokens from blockIdx.y · T on. It begins as it is made, before `dependent_wait`.
+template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
+    using Own = Stream<Tile, T>;
     using In = Input<typename Tile::Format, Tile::K, T>;
-    constexpr int ROW_BYTES = Tile::Format::bytes(Tile::K);
-    const int first_row = block * Tile::ROWS, rows = min(Tile::ROWS, ALL_ROWS - first_row);
-    const int first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
-    const u8* weights = (const u8*)matrix + (i64)first_row * ROW_BYTES;
-    Shared shared;
-    const auto stream = stream_of<Tile, WARPS>(shared.take(WARPS * Tile::STAGES * Tile::STAGE), rows, [=](int) { return weights; });
-    const In input{shared.take(In::BYTES)};
-    float* partials = shared.take<float>(T * Tile::CHUNKS * Tile::ROWS);
+    static constexpr bool REFILLS = Own::REFILLS;
+    Row x;
+    End end;
+    u32 first_row, rows;
+    Own stream;
+    In input;
+    float* inverse;
 
-    dependent_release();
-    x.prefetch();
-    end.prefetch();
-    stream.start();
-    if constexpr (Tile::PREFETCH) prefetch_ahead(weights, rows * ROW_BYTES);
-    dependent_wait();
-
-    x.prepare(shared.take<float>(T * Row::NORMS), first, tokens);
-    fill<Tile::K, WARPS * WARP>(input, tokens, [&](int token, int column) { return four(x, first + token, column); });
-    stream.template run<T>(input, tokens, partials);
-    __syncthreads();
-    for (int item = threadIdx.x; item < tokens * Tile::ROWS; item += WARPS * WARP) {
-        const int token = item / Tile::ROWS, row = item % Tile::ROWS;
-        if (row < rows) end(first + token, first_row + row, Floats<1>{result<Tile>(partials, token, row)});
+    DEVICE Product(Shared& shared, u64 matrix, int all_rows, int block, Row x, End end)
+        : x(x), end(end), first_row(block * Tile::ROWS), rows(max(min((int)Tile::ROWS, all_rows - (int)first_row), 0)) {
+        const u32 warp = uniform_warp_index();
+        const u8* weights = (const u8*)matrix + (u64)first_row * Own::ROW_BYTES;
+        stream = {shared.take(Own::RINGS), shared.take<float>(Own::PARTIALS), warp, weights, warp < Tile::WARPS ? rows : 0};
+        input = {shared.take(In::BYTES)};
+        inverse = shared.take<float>(T * Row::NORMS);
+        x.prefetch();
+        stream.start();
+        constexpr int HELD = Tile::WARPS * Tile::STAGES * Own::TASK_BYTES;
+        if constexpr (Tile::PREFETCH && HELD < Tile::ROWS * Own::ROW_BYTES) prefetch_ahead(weights + HELD, rows * Own::ROW_BYTES - HELD);
+        end.prefetch();
     }
+
+    template <bool ARRIVED = false> DEVICE void finish(u32 all_tokens) {
+        if (rows == 0) return;
+        const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
+        TRACE(1);
+        if (threadIdx.x * 32 < rows) end.warm(first, first_row + threadIdx.x * 32);
+        x.template prepare<THREADS>(inverse, first, tokens);
+        fill<Tile::K, THREADS, T>(input, tokens, [&](u32 token, u32 column) { return four(x, first + token, column); });
+        TRACE(2);
+        if (stream.rows) stream.template run<ARRIVED>(input, 0, tokens);
+        __syncthreads();
+        TRACE(3);
+        NO_UNROLL for (u32 item = threadIdx.x; item < tokens * Tile::ROWS; item += THREADS) {
+            const u32 token = T == 1 ? 0 : item / Tile::ROWS, row = item - token * Tile::ROWS;
+            if (row < rows) end(first + token, first_row + row, Floats<1>{Own::result(stream.partials, token, row)});
+        }
+        TRACE(4);
+    }
+};
+
+// Stands in for a product where there is none.
+struct Nothing {
+    static constexpr bool REFILLS = false;
+    template <bool ARRIVED = false> DEVICE void finish(u32) {}
+};
+
+// A kernel's whole work for one block.
+template <class Tile, u32 THREADS, u32 T, class Row, class End>
+DEVICE void product(u64 matrix, int all_rows, int block, u32 tokens, Row x, End end) {
+    Shared shared;
+    dependent_release();
+    TRACE(0);
+    Product<Tile, THREADS, T, Row, End> own(shared, matrix, all_rows, block, x, end);
+    dependent_wait();
+    own.finish(tokens);
 }

@@ -3,9 +3,10 @@
 // A generated `Row` has the constants WIDTH, N (the columns that it computes at once: 4, or 1 where shapes are odd) and
 // NORMS (the floats of shared memory that it needs for each token), and three calls:
 //   prefetch()                   asks for its constants; allowed before `dependent_wait`
-//   prepare(inverse, first, n)   by the whole block: finds the norms of the n tokens from `first` on
+//   warm(token, column)          asks for a line of each of its buffers, ahead of their use
+//   prepare<THREADS>(inverse, first, n)   by the whole block: finds the norms of the n tokens from `first` on
 //   (token, column)              N values
-// A generated `End` has N, prefetch(), and (token, column, result), which finishes a step's result and stores it.
+// A generated `End` has N, prefetch(), warm(token, column), and (token, column, result), which finishes a step's result and stores it.
 #pragma once
 #include "floats.cuh"
 #include "functions.cuh"
@@ -38,8 +39,20 @@ template <int N> DEVICE Floats<N> load_settled(u64 address, i64 index) {
 }
 
 DEVICE void prefetch_floats(u64 address, int count) {
-    for (int i = threadIdx.x * 8; i < count; i += blockDim.x * 8) prefetch_l2((const float*)address + i);
+    if (threadIdx.x * 32 < count) prefetch_l2((const float*)address + threadIdx.x * 32);
 }
+
+DEVICE void warm(u64 address, i64 index) { prefetch_l1((const float*)address + index); }
+
+// The warp's index, in a way that tells the compiler that all lanes have the same.
+DEVICE u32 uniform_warp_index() { return shuffle(threadIdx.x / WARP, 0); }
+
+#ifdef TRACE_AT
+#define TRACE(n) if (threadIdx.x == 0 && blockIdx.x == 37 && blockIdx.y == 0) { u64 t_ = nanoseconds(); \
+    ((u64*)TRACE_AT)[(t_ >> 5) % (1 << 20) * 2 + (n) % 2] = t_ << 8 | (n); }
+#else
+#define TRACE(n)
+#endif
 
 // Four columns of a row, from a multiple of 4 on.
 template <class Row> DEVICE Floats<4> four(const Row& row, int token, int column) {
@@ -47,13 +60,46 @@ template <class Row> DEVICE Floats<4> four(const Row& row, int token, int column
     else return map(Floats<4>{}, [&](float, int i) { return row(token, column + i)[0]; });
 }
 
+template <int N> DEVICE float total(Floats<N> v) {
+    UNROLL for (int i = 1; i < N; i++) v[0] += v[i];
+    return v[0];
+}
+
+// The most tokens whose norms a block finds together.
+constexpr int MOST_TOKENS = 4;
+
+// The norm of a long row: all warps take part, so that each waits for memory once.
+template <int THREADS, int SIZE, int N, int STRIDE, class Values>
+DEVICE void find_long_norms(float* inverse, int tokens, float epsilon, Values values) {
+    __shared__ float sums[MOST_TOKENS][THREADS / WARP];
+    Floats<N> squares[MOST_TOKENS] = {};
+    UNROLL for (int token = 0; token < MOST_TOKENS; token++) {
+        _Pragma("unroll 4") for (u32 base = 0; token < tokens && base < SIZE; base += THREADS * N) {
+            if (SIZE % (THREADS * N) && base + threadIdx.x * N >= SIZE) break;
+            const Floats<N> v = values(token, base + threadIdx.x * N);
+            squares[token] = squares[token] + v * v;
+        }
+    }
+    UNROLL for (int token = 0; token < MOST_TOKENS; token++) {
+        if (token < tokens) sums[token][warp_index()] = warp_sum(total(squares[token]));
+    }
+    __syncthreads();
+    if (threadIdx.x < tokens) {
+        float sum = 0.f;
+        UNROLL for (int warp = 0; warp < THREADS / WARP; warp++) sum += sums[threadIdx.x][warp];
+        inverse[threadIdx.x * STRIDE] = fast_rsqrt(sum * (1.f / SIZE) + epsilon);
+    }
+    __syncthreads();
+}
+
 // Writes 1 / √(mean square + epsilon) of each run of SIZE columns to inverse[token · STRIDE + run]. A run gets as few
 // lanes as keep each lane's loads in flight together, so that the runs of all tokens are done at once.
-template <int WIDTH, int SIZE, int N, int STRIDE, class Values>
+template <int THREADS, int WIDTH, int SIZE, int N, int STRIDE, class Values>
 DEVICE void find_norms(float* inverse, int tokens, float epsilon, Values values) {
-    constexpr int RUNS = WIDTH / SIZE, LANES = SIZE >= 128 * N ? 32 : SIZE >= 64 * N ? 16 : 8;
-    for (int base = warp_index() * (WARP / LANES); base < tokens * RUNS; base += blockDim.x / LANES) {
-        const int item = min(base + lane_index() / LANES, tokens * RUNS - 1), token = item / RUNS, run = item % RUNS;
+    if constexpr (WIDTH == SIZE && SIZE > 256) return find_long_norms<THREADS, SIZE, N, STRIDE>(inverse, tokens, epsilon, values);
+    constexpr u32 RUNS = WIDTH / SIZE, LANES = SIZE >= 128 * N ? 32 : SIZE >= 64 * N ? 16 : 8;
+    NO_UNROLL for (u32 base = uniform_warp_index() * (WARP / LANES); base < tokens * RUNS; base += THREADS / LANES) {
+        const u32 item = min(base + lane_index() / LANES, tokens * RUNS - 1), token = item / RUNS, run = item % RUNS;
         Floats<N> squares{};
         _Pragma("unroll 8") for (int i = 0; i < ceil_div(SIZE, LANES * N); i++) {
             const int column = (i * LANES + lane_index() % LANES) * N;
@@ -61,10 +107,8 @@ DEVICE void find_norms(float* inverse, int tokens, float epsilon, Values values)
             Floats<N> v = values(token, run * SIZE + column);
             squares = squares + v * v;
         }
-        float sum = 0.f;
-        UNROLL for (int i = 0; i < N; i++) sum += squares[i];
-        sum = warp_sum<LANES>(sum);
-        if (lane_index() % LANES == 0) inverse[token * STRIDE + run] = fast_rsqrt(sum / SIZE + epsilon);
+        const float sum = warp_sum<LANES>(total(squares));
+        if (lane_index() % LANES == 0) inverse[token * STRIDE + run] = fast_rsqrt(sum * (1.f / SIZE) + epsilon);
     }
     __syncthreads();
 }
@@ -87,10 +131,13 @@ DEVICE Floats<N> rope(int column, int position, u64 frequencies, float amplitude
     });
 }
 
+// Threads in a block that computes one token's row.
+constexpr int ROW_THREADS = 256;
+
 // Calls store(column, values) for all of one token's row, by the whole block.
 template <class Row, class Store> DEVICE void each_of_row(Row& row, int token, float* inverse, Store store) {
-    row.prepare(inverse, token, 1);
-    _Pragma("unroll 2") for (int column = threadIdx.x * Row::N; column < Row::WIDTH; column += blockDim.x * Row::N) {
+    row.template prepare<ROW_THREADS>(inverse, token, 1);
+    _Pragma("unroll 4") for (int column = threadIdx.x * Row::N; column < Row::WIDTH; column += ROW_THREADS * Row::N) {
         store(column, row(token, column));
     }
 }

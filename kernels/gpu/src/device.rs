@@ -68,21 +68,23 @@ impl Device {
     /// The kernels of `sources`, in order. Those that are neither loaded nor on disk are compiled, on all cores, so ask
     /// for many at once.
     pub fn compile(&self, sources: &[Source]) -> Result<Vec<Kernel>> {
-        let units: Vec<Unit> = sources.iter().map(|source| self.cache.unit(source, &self.info.capabilities)).collect();
+        // Splicing in the headers costs far more than a lookup, and most calls ask for kernels that are loaded.
+        let macros = self.info.capabilities.macros();
+        let key = |source: &Source| xxhash_rust::xxh3::xxh3_128([macros.as_str(), &source.name, &source.text].concat().as_bytes());
+        let keys: Vec<u128> = sources.iter().map(key).collect();
         let loaded = || self.loaded.lock().expect("no holder of the lock panics");
-        let missing: HashMap<u128, &Unit> =
-            units.iter().filter(|unit| !loaded().contains_key(&unit.key)).map(|unit| (unit.key, unit)).collect();
-        let missing: Vec<&Unit> = missing.into_values().collect();
+        let missing: HashMap<&u128, &Source> = keys.iter().zip(sources).filter(|(key, _)| !loaded().contains_key(key)).collect();
+        let units: Vec<Unit> = missing.values().map(|source| self.cache.unit(source, &self.info.capabilities)).collect();
         let mut outcome = Ok(());
-        for (unit, binary) in missing.iter().zip(self.cache.binaries(&missing)) {
+        for ((&&key, unit), binary) in missing.keys().zip(&units).zip(self.cache.binaries(&Vec::from_iter(&units))) {
             match binary.and_then(|binary| self.driver.load(unit.name, &binary)) {
                 Ok((handle, resources)) => {
-                    loaded().insert(unit.key, Kernel { name: unit.name.into(), handle, resources });
+                    loaded().insert(key, Kernel { name: unit.name.into(), handle, resources });
                 }
                 Err(error) => outcome = Err(error),
             }
         }
-        outcome.map(|()| units.iter().map(|unit| loaded()[&unit.key].clone()).collect())
+        outcome.map(|()| keys.iter().map(|key| loaded()[key].clone()).collect())
     }
 
     pub(crate) fn own(&self, kind: Kind, handle: Handle) -> Owned {

@@ -11,6 +11,9 @@ pub fn knob(name: &str, default: f32) -> f32 {
     std::env::var(format!("KNOB_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
+/// Bytes in a warp's ring: two tasks of the widest formats, or four of the narrowest.
+const RING: usize = 4800;
+
 /// The `Tile` of a block's rows of one matrix.
 #[derive(Clone, Copy, Debug)]
 pub struct RowTile {
@@ -18,64 +21,88 @@ pub struct RowTile {
     cols: usize,
     /// Rows for a block.
     pub rows: usize,
+    /// The warps that share them.
+    pub warps: usize,
     lanes: usize,
     per_lane: usize,
     stages: usize,
-    /// Whether all of a block's rows are asked into L2 at its start.
+    aligned: bool,
+    /// Whether what the rings cannot hold is asked into L2 at the start.
     pub prefetch: bool,
 }
 
 impl RowTile {
-    /// A tile of `rows` rows of `shape`.
-    pub fn new(info: &Info, shape: MatrixShape, rows: usize) -> Result<RowTile> {
+    /// A tile of `rows` rows of `shape`, for `warps` warps. `aligned` tells whether the matrix starts at a multiple of 16.
+    pub fn new(info: &Info, shape: MatrixShape, rows: usize, warps: usize, aligned: bool) -> Result<RowTile> {
         let MatrixShape { format, cols, .. } = shape;
         if !cols.is_multiple_of(8) {
             return Err(Error::Unsupported(format!("a matrix with rows of {cols} values, which is no multiple of 8")));
         }
-        let per_lane = if format.is_float() { 8 / format.block_bytes() } else { 2 };
-        let lanes = (cols / unit(format)).div_ceil(per_lane).next_power_of_two().clamp(4, 32);
-        let prefetch = info.capabilities.dependent_launch && knob("PREFETCH", 1.0) > 0.0;
-        let tile = RowTile { format, cols, rows, lanes, per_lane, stages: 1, prefetch };
+        let per_lane = if format.is_float() { 8 / format.block_bytes() } else { 1 };
+        let lanes = cols.div_ceil(unit(format) * per_lane).next_power_of_two().clamp(4, 32);
+        let prefetch = info.capabilities.dependent_launch;
+        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned, prefetch };
+        let steps = [rows * format.bytes(cols), 32 / lanes * format.bytes(cols), tile.task_bytes()];
+        tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
-        let stages =
-            if info.capabilities.async_copy { (knob("RING", 4800.0) as usize / tile.stage()).clamp(2, 4) } else { 1 };
-        Ok(RowTile { stages, ..tile })
+        if info.capabilities.async_copy {
+            tile.stages = (knob("RING", RING as f32) as usize / tile.stage()).clamp(2, 6).min(tile.tasks().div_ceil(warps));
+        }
+        Ok(tile)
     }
 
-    fn stage(&self) -> usize {
-        self.format.bytes(32 * self.per_lane * unit(self.format)).next_multiple_of(16) + 16
+    /// The same with no more warps than tasks, which saves the others' rings.
+    pub fn lean(self) -> RowTile {
+        RowTile { warps: self.warps.min(self.tasks()), ..self }
+    }
+
+    /// Whether one piece of code can serve both.
+    pub fn same_as(&self, other: &RowTile) -> bool {
+        (self.format, self.aligned) == (other.format, other.aligned)
     }
 
     fn chunks(&self) -> usize {
-        (self.cols / unit(self.format)).div_ceil(self.lanes * self.per_lane)
+        self.cols.div_ceil(unit(self.format) * self.lanes * self.per_lane)
     }
 
-    /// Bytes of the rings of `warps` warps.
-    pub fn ring_bytes(&self, warps: usize) -> usize {
-        warps * self.stages * self.stage()
+    fn tasks(&self) -> usize {
+        self.rows.div_ceil(32 / self.lanes) * self.chunks()
     }
 
-    /// Bytes of the input and the partial sums for `tokens` rows.
+    fn task_bytes(&self) -> usize {
+        32 / self.lanes * self.format.bytes(self.cols.min(self.lanes * self.per_lane * unit(self.format)))
+    }
+
+    fn stage(&self) -> usize {
+        (self.task_bytes() + if self.aligned { 0 } else { 15 }).next_multiple_of(16)
+    }
+
+    /// Bytes of shared memory for the rings, and for the partial sums of `tokens` tokens.
+    pub fn stream_bytes(&self, tokens: usize) -> usize {
+        self.warps * self.stages * self.stage() + (4 * tokens * self.chunks() * self.rows).next_multiple_of(16)
+    }
+
+    /// Bytes of shared memory for `tokens` rows of input.
     pub fn input_bytes(&self, tokens: usize) -> usize {
-        let input = tokens * if self.format.is_float() { 4 * self.cols } else { self.cols / 32 * 44 };
-        input.next_multiple_of(16) + (4 * tokens * self.chunks() * self.rows).next_multiple_of(16)
+        (tokens * if self.format.is_float() { 4 * self.cols } else { self.cols.div_ceil(64) * 88 }).next_multiple_of(16)
     }
 }
 
 /// Values that a lane decodes at once.
 fn unit(format: Format) -> usize {
-    if format.is_float() { 8 } else { 32 }
+    if format.is_float() { 8 } else { 64 }
 }
 
 /// The body of a C++ struct.
 impl fmt::Display for RowTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RowTile { format, cols, rows, lanes, per_lane, stages, prefetch } = self;
+        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, prefetch } = self;
         let (chunks, stage) = (self.chunks(), self.stage());
         write!(
             f,
-            "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, LANES = {lanes}, \
-             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, PREFETCH = {prefetch} }}; }}"
+            "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, WARPS = {warps}, LANES = {lanes}, \
+             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned}, \
+             PREFETCH = {prefetch} }}; }}"
         )
     }
 }

@@ -20,6 +20,7 @@ const RAM_HEADROOM: usize = 3072 * MIB;
 
 pub struct Card {
     pub device: Device,
+    pub trace: Option<Buffer>, // KNOB
     pub options: GpuOptions,
     /// The most that the process may hold, and what of it the driver holds.
     pub budget: usize,
@@ -72,8 +73,10 @@ impl Card {
         if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
             log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
         }
+        let trace = (super::knob("TRACE", 0.0) > 0.0).then(|| device.buffer_of(&vec![0u64; 2 << 20]).unwrap());
+        if let Some(trace) = &trace { unsafe { std::env::set_var("KNOB_DEFINE", format!("TRACE_AT {}ull", trace.address())) } }
         let (allocated, pins) = Default::default();
-        Ok(Card { device, options: options.gpu.clone(), budget, overhead: context + DRIVER, allocated, pins })
+        Ok(Card { trace, device, options: options.gpu.clone(), budget, overhead: context + DRIVER, allocated, pins })
     }
 
     /// What may still be allocated.

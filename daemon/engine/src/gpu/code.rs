@@ -20,8 +20,9 @@ pub struct Code<'a> {
     operands: Vec<Operand>,
     types: String,
     functors: usize,
-    /// The functor being written: how it prefetches, how it finds its norms, and how many it has for each token.
+    /// The functor being written: how it prefetches and warms, how it finds its norms, and how many it has for each token.
     prefetch: String,
+    warm: String,
     prepare: String,
     norms: usize,
 }
@@ -30,8 +31,8 @@ impl<'a> Code<'a> {
     /// `dependent` tells whether the kernel may start while its inputs are still being written.
     pub fn new(dense: &'a mut Dense, widths: &'a [usize], dependent: bool) -> Self {
         let load = if dependent { "load" } else { "load_settled" };
-        let (types, prefetch, prepare) = Default::default();
-        Code { dense, widths, load, operands: vec![], types, functors: 0, prefetch, prepare, norms: 0 }
+        let (types, prefetch, warm, prepare) = Default::default();
+        Code { dense, widths, load, operands: vec![], types, functors: 0, prefetch, warm, prepare, norms: 0 }
     }
 
     /// An expression for the operand's value, a `u64`.
@@ -60,7 +61,7 @@ impl<'a> Code<'a> {
             "static constexpr int WIDTH = {width}, N = {lanes}, NORMS = {norms};
     float* inverse;
     int first;
-    DEVICE void prepare(float* shared, int from, int tokens) {{
+    template <int THREADS> DEVICE void prepare(float* shared, int from, int tokens) {{
         inverse = shared, first = from;{prepare}
     }}
     DEVICE Floats<N> operator()(int t, int c) const {{ return {value}; }}"
@@ -86,10 +87,12 @@ impl<'a> Code<'a> {
 
     fn functor(&mut self, members: &str) -> String {
         let (name, prefetch) = (format!("Fused{}", self.functors), std::mem::take(&mut self.prefetch));
+        let warm = std::mem::take(&mut self.warm);
         self.functors += 1;
         _ = writeln!(
             self.types,
-            "struct {name} {{\n    const Args& a;\n    DEVICE void prefetch() const {{{prefetch} }}\n    {members}\n}};"
+            "struct {name} {{\n    const Args& a;\n    DEVICE void prefetch() const {{{prefetch} }}\n    \
+             DEVICE void warm(int t, int c) const {{{warm} }}\n    {members}\n}};"
         );
         format!("{name}{{a}}")
     }
@@ -118,8 +121,9 @@ impl<'a> Code<'a> {
     fn value(&mut self, expr: &Expr, column: &str, lanes: &str) -> String {
         match &expr.term {
             Term::Load { buffer, start } => {
-                let address = self.argument(Operand::Buffer(*buffer));
-                format!("{}<{lanes}>({address}, (i64)t * {} + {start} + {column})", self.load, self.widths[*buffer])
+                let (address, stride) = (self.argument(Operand::Buffer(*buffer)), self.widths[*buffer]);
+                _ = write!(self.warm, " ::warm({address}, t * {stride} + {start} + min(c, {}));", expr.width - 1);
+                format!("{}<{lanes}>({address}, (i64)t * {stride} + {start} + {column})", self.load)
             }
             Term::Result => "result".into(),
             Term::Constant(vector) => format!("load_settled<{lanes}>({}, {column})", self.constant(vector)),
@@ -129,7 +133,7 @@ impl<'a> Code<'a> {
                 self.norms += width / size;
                 _ = write!(
                     self.prepare,
-                    "\n        find_norms<{width}, {size}, {lanes}, NORMS>(inverse + {place}, tokens, {epsilon}, \
+                    "\n        find_norms<THREADS, {width}, {size}, {lanes}, NORMS>(inverse + {place}, tokens, {epsilon}, \
                      [&](int i, int c) {{ const int t = first + i; return {inner}; }});"
                 );
                 let weight = weight

@@ -12,12 +12,12 @@ use super::cache::Layer;
 use super::code::Code;
 use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
-use super::lower_few::Up;
+use super::lower_few::{Up, aside};
 use super::pass::PassExperts;
 use crate::plan::{self, Buffer, Cost, End, Expr, Plan, Step, View};
 use crate::runner::Result;
 
-/// Threads in a block that computes one token's row.
+/// As in `row.cuh`.
 pub const ROW_THREADS: usize = 256;
 
 /// The steps that a program is for.
@@ -111,8 +111,12 @@ impl<'a> Lowering<'a> {
         };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
-            (writer.step, writer.cost) = (index, step.cost());
-            writer.add(step)?;
+            // A step that runs inside the next one has its cost counted there.
+            let (own, carried) = (step.cost(), writer.cost);
+            (writer.step, writer.cost) = (index, Cost { bytes: own.bytes + carried.bytes, ..own });
+            if mode == Mode::Pass || aside(step, plan.steps.get(index + 1)).is_none() {
+                writer.add(step)?;
+            }
         }
         Ok(writer.program)
     }
@@ -139,7 +143,7 @@ impl Writer<'_, '_> {
             (Step::Attention(step), _) => self.attention(step)?,
             (Step::Conv(step), _) => self.conv(step)?,
             (Step::DeltaRule(step), _) => self.delta_rule(step)?,
-            (Step::Experts(step), Mode::Few(_)) => self.few_experts(step)?,
+            (Step::Experts(step), Mode::Few(tokens)) => self.few_experts(step, tokens)?,
             (Step::Experts(step), Mode::Pass) => self.pass_experts(step)?,
         }
         self.layer += usize::from(matches!(step, Step::Experts(_)));
@@ -165,16 +169,15 @@ impl Writer<'_, '_> {
     }
 
     pub fn push(&mut self, launch: impl Fn(&Frame) -> Result<()> + 'static) {
-        self.insert(0, Task::Launch(Box::new(launch)));
+        self.insert(Task::Launch(Box::new(launch)));
     }
 
-    /// Adds a task before the `later` last ones.
-    pub fn insert(&mut self, later: usize, task: Task) {
-        self.program.tasks.insert(self.program.tasks.len() - later, (task, self.cost));
+    pub fn insert(&mut self, task: Task) {
+        self.program.tasks.push((task, self.cost));
         self.cost = Cost::none(self.cost.kind);
     }
 
-    /// A buffer for this step alone. For a few tokens the step before may run in the middle of it.
+    /// A buffer for this step alone. For a few tokens the step before may run inside it.
     pub fn temporary(&mut self, size: impl Fn(usize, usize) -> usize + 'static) -> Operand {
         self.program.lives.push(self.step.saturating_sub(self.dependent().into())..=self.step);
         self.program.sizes.push(Box::new(size));

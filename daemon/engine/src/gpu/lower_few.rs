@@ -1,14 +1,25 @@
-//! Products and experts for a few tokens: one launch for each step of the plan, shaped to fill the card once.
+//! Products and experts for a few tokens.
+//!
+//! Each launch is whole waves of one block for each multiprocessor, with room beside each block for one of the next launch.
+//! Blocks without work hold their place, or some multiprocessors would get two of the next launch and take twice as long.
 
 use hearth_gpu::matvec::{RowTile, rows_per_block};
-use hearth_gpu::{Error, Launch, MatrixShape};
+use hearth_gpu::{Error, Info, Launch, MatrixShape};
 use hearth_quant::{Matrix, Stack};
 
+use super::code::Code;
 use super::frame::{Frame, Fused, Operand};
 use super::lower::{Task, Writer};
 use super::mailbox::Mailbox;
-use crate::plan::{End, Experts, Expr, Step, View};
+use crate::plan::{End, Experts, Expr, Step};
 use crate::runner::Result;
+
+/// Warps in a block, as they are tried until its shared memory fits.
+const WARPS: [usize; 4] = [16, 8, 4, 2];
+/// Shared memory that kernels declare for themselves.
+const STATIC_SHARED: usize = 1024;
+/// More bytes than this, asked for at once, would leave L2 before their use.
+const PREFETCH_BYTES: usize = 32 << 20;
 
 /// The first kernel of a layer's experts. Its block 0 posts.
 pub struct Up {
@@ -28,53 +39,54 @@ pub fn shape_of(matrix: &Matrix) -> MatrixShape {
     MatrixShape { format: matrix.format, rows: matrix.rows, cols: matrix.cols }
 }
 
-fn norm_bytes(norms: usize) -> usize {
-    (4 * norms).next_multiple_of(16)
+fn floats(count: usize) -> usize {
+    (4 * count).next_multiple_of(16)
+}
+
+/// The first choice whose shared memory fits, with its bytes.
+fn fitting<T>(info: &Info, what: &str, choices: impl IntoIterator<Item = Result<(T, usize)>>) -> Result<(T, usize)> {
+    let fits = |choice: &Result<(T, usize)>| !choice.as_ref().is_ok_and(|c| c.1 + STATIC_SHARED > info.capabilities.shared_per_block);
+    choices.into_iter().find(fits).unwrap_or_else(|| Err(Error::Unsupported(format!("{what}: its rows are too long")).into()))
+}
+
+/// Two blocks must fit in a multiprocessor's registers.
+fn bounds(warps: usize) -> String {
+    format!("{}, 2", 32 * warps)
+}
+
+/// The lone product in `step`, if the experts in `next` need it only in their end, as they do a shared expert's.
+pub fn aside<'a>(step: &'a Step, next: Option<&Step>) -> Option<(&'a Expr, &'a Matrix, &'a End)> {
+    let (Step::Products { x, products }, Some(Step::Experts(experts))) = (step, next) else { return None };
+    let [(matrix, end)] = &products[..] else { return None };
+    let needed = experts.x.reads().into_iter().chain([experts.rank.buffer, experts.weights.buffer]).any(|buffer| buffer == end.out);
+    (!needed && super::knob("ASIDE", 1.0) > 0.0).then_some((x, matrix, end))
 }
 
 impl Writer<'_, '_> {
-    /// The most warps whose block fits, by the shared memory that it takes with so many.
-    fn warps(&self, shared: impl Fn(usize) -> usize) -> Option<usize> {
-        [16, 8, 4]
-            .into_iter()
-            .filter(|&w| w <= super::knob("WARPS", 16.0) as usize)
-            .find(|&warps| shared(warps) <= self.all.device.info().capabilities.shared_per_block)
-    }
-
     pub fn few_products(&mut self, x: &Expr, products: &[(Matrix, End)], most: usize) -> Result<()> {
         let info = self.all.device.info();
         let shapes: Vec<MatrixShape> = products.iter().map(|(matrix, _)| shape_of(matrix)).collect();
-        let tiles =
-            shapes.iter().zip(rows_per_block(&shapes, info.sms)).map(|(&shape, rows)| RowTile::new(info, shape, rows));
-        let mut tiles = tiles.collect::<Result<Vec<_>, _>>()?;
-        // Beyond the size of L2, early bytes would be gone before their use.
-        let fits_l2 = products.iter().map(|(matrix, _)| matrix.data.len()).sum::<usize>()
-            <= (super::knob("L2", 32.0) as usize) << 20;
-        tiles.iter_mut().for_each(|tile| tile.prefetch &= fits_l2);
-
-        let norms = x.norms();
-        let shared = |warps, tokens| {
-            let own = tiles.iter().map(|tile| tile.ring_bytes(warps) + tile.input_bytes(tokens));
-            own.max().unwrap_or(0) + norm_bytes(tokens * norms)
-        };
-        let fitting =
-            [most, most.div_ceil(2), 1].into_iter().find_map(|t| Some((self.warps(|warps| shared(warps, t))?, t)));
-        let (warps, tokens) =
-            fitting.ok_or_else(|| Error::Unsupported(format!("a product with rows of {}", x.width)))?;
+        let prefetch = products.iter().map(|(matrix, _)| matrix.data.len()).sum::<usize>() <= PREFETCH_BYTES && super::knob("PREFETCH", 1.0) > 0.0;
+        let choices = [most, most.div_ceil(2), 1].into_iter().flat_map(|tokens| WARPS.map(|warps| (tokens, warps)));
+        let choices = choices.map(|(tokens, warps)| {
+            let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms));
+            let tiles = tiles.map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps, true)?.lean())).collect::<Result<Vec<_>>>()?;
+            let own = tiles.iter().map(|tile| tile.stream_bytes(tokens) + tile.input_bytes(tokens)).max().unwrap_or(0);
+            Ok(((tokens, warps, tiles), own + floats(tokens * x.norms())))
+        });
+        let ((tokens, warps, tiles), shared) = fitting(info, "a product", choices)?;
 
         let mut code = self.code();
         let (row, mut body, mut blocks) = (code.row(x), String::new(), 0);
-        for (index, ((matrix, end), tile)) in products.iter().zip(&tiles).enumerate() {
+        for (index, ((matrix, end), mut tile)) in products.iter().zip(tiles).enumerate() {
             let (weights, end, first, rows) = (code.weights(&matrix.data), code.end(end), blocks, matrix.rows);
-            blocks += rows.div_ceil(tile.rows);
+            (blocks, tile.prefetch) = (blocks + rows.div_ceil(tile.rows), tile.prefetch && prefetch);
             code.define(&format!("struct Tile{index} {tile};"));
-            body += &format!(
-                "if (blockIdx.x < {blocks}) \
-                 return product<Tile{index}, {warps}, {tokens}, {rows}>({weights}, blockIdx.x - {first}, n, {row}, {end});\n"
-            );
+            let call = format!("product<Tile{index}, {}, {tokens}>({weights}, {rows}, blockIdx.x - {first}, n, {row}, {end})", 32 * warps);
+            body += &format!("if (blockIdx.x < {blocks}) return {call};\n");
         }
-        let kernel = code.kernel("products", "matvec.cuh", &bounds(warps), &body);
-        let (kernel, shared) = (self.fused(kernel), shared(warps, tokens));
+        let kernel = code.kernel("products", "matvec.cuh", &bounds(warps), &(body + "dependent_release(), dependent_wait();"));
+        let (kernel, blocks) = (self.fused(kernel), blocks.max(info.sms));
         self.push(move |frame| {
             let launch = Launch::new([blocks, frame.tokens.div_ceil(tokens), 1], 32 * warps);
             kernel.launch(frame, launch.shared(shared).dependent(), frame.tokens)
@@ -82,37 +94,50 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    pub fn few_experts(&mut self, step: &Experts) -> Result<()> {
-        let (info, layer) = (self.all.device.info(), &self.all.layers[self.layer]);
+    pub fn few_experts(&mut self, step: &Experts, most: usize) -> Result<()> {
+        let (info, layer, steps) = (self.all.device.info(), &self.all.layers[self.layer], &self.plan.steps);
         let Experts { used, mixing, activation, gate, up, down, .. } = step;
         let (used, width, hidden, count) = (*used, gate.cols, gate.rows, gate.count);
-        let tile = |stack: &Stack, rows: usize| {
-            RowTile::new(info, MatrixShape { format: stack.format, rows: stack.rows, cols: stack.cols }, rows)
+        let aside = self.step.checked_sub(1).and_then(|before| aside(&steps[before], steps.get(self.step)));
+        let tile = |stack: &Stack, rows, warps| {
+            // It may be read where it lies in the file.
+            let aligned = (stack.data.as_ptr() as usize | stack.stride).is_multiple_of(16);
+            RowTile::new(info, MatrixShape { format: stack.format, rows: stack.rows, cols: stack.cols }, rows, warps, aligned)
         };
-        // One multiprocessor is left to the block that posts.
-        let up_rows = hidden.div_ceil(((info.sms - 1) / used).max(1));
-        let down_rows = width.div_ceil(info.sms).next_multiple_of(4);
-        let [gate_tile, up_tile, down_tile] = [tile(gate, up_rows)?, tile(up, up_rows)?, tile(down, down_rows)?];
-        let up_shared = |warps: usize| {
-            let own = [gate_tile, up_tile].map(|tile| tile.ring_bytes(warps / 2) + tile.input_bytes(1));
-            own[0] + own[1] + norm_bytes(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 64
-        };
-        let down_shared = |warps| down_tile.ring_bytes(warps) + down_tile.input_bytes(used);
-        let warps = self.warps(|warps| up_shared(warps).max(down_shared(warps)));
-        let warps = warps.ok_or_else(|| Error::Unsupported(format!("{used} experts of {width} by {hidden}")))?;
-        let launch = |blocks, shared| Launch::new([blocks, 1, 1], 32 * warps).shared(shared).dependent();
-        let up_launch = launch(1 + used * hidden.div_ceil(up_rows), up_shared(warps));
-        let down_launch = launch(width.div_ceil(down_rows), down_shared(warps));
+        // Tokens have blocks of their own, and share the card. One block of each posts.
+        let blocks = (info.sms / most.div_ceil(super::knob("SHARE", 2.0) as usize)).max(used + 1);
+        let up_rows = hidden.div_ceil((blocks - 1) / used);
+        let up_choices = WARPS.map(|warps| {
+            let mut tiles = [tile(gate, up_rows, warps / 2)?, tile(up, up_rows, warps / 2)?];
+            tiles[0].prefetch &= super::knob("DOWN_PREFETCH", 1.0) > 0.0;
+            let inputs = if tiles[0].same_as(&tiles[1]) { &tiles[..1] } else { &tiles[..] };
+            let mut shared = tiles.iter().map(|tile| tile.stream_bytes(1)).chain(inputs.iter().map(|tile| tile.input_bytes(1))).sum::<usize>();
+            shared += floats(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 64;
+            let aside = aside.map(|(x, matrix, _)| {
+                let tile = RowTile::new(info, shape_of(matrix), matrix.rows.div_ceil(blocks), warps / 2, true)?.lean();
+                shared += tile.stream_bytes(1) + tile.input_bytes(1) + floats(x.norms());
+                Ok::<_, Error>(tile)
+            });
+            Ok(((warps, tiles, aside.transpose()?), shared))
+        });
+        let ((up_warps, [gate_tile, up_tile], aside_tile), up_shared) = fitting(info, "an expert", up_choices)?;
+        let down_choices = WARPS.map(|warps| {
+            let tile = tile(down, width.div_ceil(blocks).next_multiple_of(4), (warps / used).max(1))?;
+            Ok((tile, used * tile.stream_bytes(1) + tile.input_bytes(used) + floats(used)))
+        });
+        let (down_tile, down_shared) = fitting(info, "an expert", down_choices)?;
+        let launch = move |warps, shared| Launch::new([blocks, 1, 1], 32 * warps).shared(shared).dependent();
 
         let choose = |[a, b, c]: [usize; 3]| format!("(int i) {{ return i == 0 ? {a} : i == 1 ? {b} : {c}; }}");
         let shape = format!(
             "struct Shape {{
-    enum : int {{ WIDTH = {width}, HIDDEN = {hidden}, COUNT = {count}, USED = {used}, WARPS = {warps}, SAME_FORMAT = {} }};
+    enum : int {{ WIDTH = {width}, HIDDEN = {hidden}, COUNT = {count}, USED = {used}, SAME_FORMAT = {}, LATE = {} }};
     static constexpr Mixing MIXING = Mixing::{mixing:?};
     static constexpr Function ACTIVATION = Function::{activation:?};
     struct Gate {gate_tile};\n    struct Up {up_tile};\n    struct Down {down_tile};
     static DEVICE u64 offset{}\n    static DEVICE u64 stride{}\n}};",
-            gate.format == up.format,
+            gate_tile.same_as(&up_tile),
+            super::knob("LATE", 2.0),
             choose(layer.offsets),
             choose([gate.stride, up.stride, down.stride]),
         );
@@ -121,14 +146,15 @@ impl Writer<'_, '_> {
             ("const Orders", Operand::Orders),
             ("Post", Operand::Mail(places.posts(self.layer))),
             ("Answer", Operand::Mail(places.answer(self.layer))),
+            ("u32", Operand::Dense(self.all.dense.reserve(8))),
             ("float", Operand::Mail(places.to_cpu)),
             ("float", Operand::Mail(places.from_cpu)),
             ("Pick", self.temporary(move |tokens, _| 16 * used * tokens)),
             ("float", self.temporary(move |tokens, _| 4 * used * hidden * tokens)),
         ];
-        let routing = [step.rank, step.weights].map(|view: View| (Operand::Buffer(view.buffer), self.columns(view)));
+        let routing = [step.rank, step.weights].map(|view| (Operand::Buffer(view.buffer), self.columns(view)));
 
-        let mut kernel = |name: &str, call: &dyn Fn(&mut super::code::Code, &str) -> String| {
+        let mut kernel = |name: &str, warps: usize, call: &dyn Fn(&mut Code, &str) -> String| {
             let mut code = self.code();
             code.define(&shape);
             let io = exchange.map(|(kind, operand)| format!("({kind}*){}", code.argument(operand))).join(", ");
@@ -136,34 +162,30 @@ impl Writer<'_, '_> {
             let kernel = code.kernel(name, "few_experts.cuh", &bounds(warps), &body);
             self.fused(kernel)
         };
-        let up_kernel = kernel("experts_begin", &|code, io| {
+        let up_kernel = kernel("experts_begin", up_warps, &|code, io| {
             let [rank, weights] = routing.map(|(rows, columns)| {
                 format!("(const float*){} + blockIdx.y * {} + {}", code.argument(rows), columns.stride, columns.start)
             });
+            let aside = aside.zip(aside_tile).map_or("Nothing{}".into(), |((x, matrix, end), tile)| {
+                code.define(&format!("struct Aside {tile};"));
+                let (weights, x, end) = (code.weights(&matrix.data), code.row(x), code.end(end));
+                let kind = format!("Product<Aside, {}, 1, decltype({x}), decltype({end})>", 32 * up_warps);
+                format!("{kind}(shared, {weights}, {}, n + blockIdx.x, {x}, {end})", matrix.rows)
+            });
             let (directory, x) = (code.argument(directory), code.row(&step.x));
             format!(
-                "experts_up<Shape>(n + blockIdx.x, (const Directory<{count}>*){directory}, {io}, {rank}, {weights}, {x});"
+                "experts_up<Shape>(n + blockIdx.x, (const Directory<{count}>*){directory}, {io}, {rank}, {weights}, {x},
+    [&](Shared& shared) {{ return {aside}; }});"
             )
         });
-        let down_kernel =
-            kernel("experts_end", &|code, io| format!("experts_down<Shape>({io}, {});", code.end(&step.end)));
+        let down_warps = used * down_tile.warps;
+        let down_kernel = kernel("experts_end", down_warps, &|code, io| format!("experts_down<Shape>({io}, {});", code.end(&step.end)));
 
-        // Products that only the end needs, as of a shared expert, run while the CPU is at work.
-        let before = self.step.checked_sub(1).map(|before| &self.plan.steps[before]);
-        let needed: Vec<_> = step.x.reads().into_iter().chain([step.rank.buffer, step.weights.buffer]).collect();
-        let aside = before.is_some_and(|before| {
-            matches!(before, Step::Products { .. }) && !before.writes().iter().any(|buffer| needed.contains(buffer))
-        }) && super::knob("ASIDE", 1.0) > 0.0;
-        self.insert(aside.into(), Task::Up(Up { kernel: up_kernel, launch: up_launch }));
-        self.insert(0, Task::Answer(self.layer));
+        self.insert(Task::Up(Up { kernel: up_kernel, launch: launch(up_warps, up_shared) }));
+        self.insert(Task::Answer(self.layer));
         self.push(move |frame| {
-            down_kernel.launch(frame, Launch { grid: [down_launch.grid[0], frame.tokens, 1], ..down_launch }, 0)
+            down_kernel.launch(frame, Launch { grid: [blocks, frame.tokens, 1], ..launch(down_warps, down_shared) }, 0)
         });
         Ok(())
     }
-}
-
-/// Registers are held to where the next kernel's block fits beside this one's.
-fn bounds(warps: usize) -> String {
-    format!("{}, {}", 32 * warps, (32 / warps).min(2))
 }

@@ -42,6 +42,11 @@ impl Misses {
         Misses { mailbox, pool, kernels, routes: vec![], fixed, link, cpu: [link / 2.0; 2], counts: [0; 3] }
     }
 
+    /// Bytes a second of experts: on the link, and on the CPU in a writing step and in a pass.
+    pub fn bandwidths(&self) -> [f64; 3] {
+        [self.link, self.cpu[0], self.cpu[1]].map(f64::recip)
+    }
+
     /// What to tell the card in a writing step.
     pub fn orders(&self, ticket: u32) -> Orders {
         // Admissions use the link too, and the card can do nothing else while it reads.

@@ -167,6 +167,7 @@ impl Model {
             cpu_misses,
             link_misses,
             admissions: cache.admissions,
+            miss_bandwidths: self.misses.bandwidths(),
         }
     }
 }
@@ -174,5 +175,10 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         _ = self.stream.sync();
+        if let Some(trace) = &self.card.trace { // KNOB
+            let all: Vec<u64> = self.stream.read_vec(trace.address(), 2 << 20).unwrap();
+            std::fs::write("/tmp/trace.bin", bytemuck::cast_slice(&all)).unwrap();
+        }
+        if super::knob("TIMES", 0.0) > 0.0 { super::times(99); }
     }
 }

@@ -82,17 +82,16 @@ impl Writer<'_, '_> {
         let to_cpu = self.store_kernel(&step.x, "float", Operand::Mail(places.to_cpu));
 
         let mut code = self.code();
-        let [pairs, all, kept, from_cpu] =
-            [pairs, factors, Operand::Mail(places.factors), Operand::Mail(places.from_cpu)].map(|o| code.argument(o));
+        let [pairs, factors, from_cpu] = [pairs, factors, Operand::Mail(places.from_cpu)].map(|o| code.argument(o));
         let end = code.end(&step.end);
         let body = format!(
-            "sum_pairs<{width}, {used}>({pairs}, (const float*)(n ? {kept} : {all}), n ? {from_cpu} : 0, {end});"
+            "sum_pairs<{width}, {used}>({pairs}, (const float*){factors}, n ? {from_cpu} : 0, {end});"
         );
         let kernel = code.kernel("experts_sum", "row.cuh", &ROW_THREADS.to_string(), &body);
         let (sum, [rank, weights]) =
             (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
         let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, to_cpu, sum };
-        self.insert(0, Task::Experts(Box::new(experts)));
+        self.insert(Task::Experts(Box::new(experts)));
         Ok(())
     }
 }
@@ -181,11 +180,13 @@ impl PassExperts {
         let shared = !absent.is_empty() && misses.shares_pass(frame.tokens);
         let mut routes: Vec<Route> = vec![];
         if shared {
+            super::times(12);
             let (places, bytes) = (misses.mailbox.places, 4 * frame.tokens * layer.used);
             frame.stream.copy(frame.get(Operand::Mail(places.ids)), ids, bytes)?;
             frame.stream.copy(frame.get(Operand::Mail(places.factors)), factors, bytes)?;
             self.to_cpu.launch(frame, rows, 0)?;
             frame.stream.sync()?;
+            super::times(13 + 4 * usize::from(frame.tokens > 500));
             routes = misses.split_pass(layer, cache.link.pins(), frame.tokens, &mut absent);
         }
         let started = Instant::now();
@@ -194,7 +195,11 @@ impl PassExperts {
             staging.send(frame, cache, self.layer, &absent, &multiply)?;
         }
         if !routes.is_empty() {
+            super::times(14 + 4 * usize::from(frame.tokens > 500));
+            let kept = frame.get(Operand::Mail(misses.mailbox.places.factors));
+            frame.stream.copy(factors, kept, 4 * frame.tokens * cache.layers[self.layer].used)?;
             misses.compute(&cache.layers[self.layer], frame.tokens, &routes, started);
+            super::times(15 + 4 * usize::from(frame.tokens > 500));
         }
         self.sum.launch(frame, rows, usize::from(!routes.is_empty()))
     }

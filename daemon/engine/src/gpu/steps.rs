@@ -35,6 +35,7 @@ fn queue_head(head: &Program, frame: &Frame, delivery: &Delivery) -> Result<()> 
 impl Model {
     /// A step of a few tokens.
     pub(super) fn write(&mut self, parts: &[Part], tokens: usize) -> Result<()> {
+        super::times(0);
         self.ticket = self.ticket % (u32::MAX - 1) + 1;
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
@@ -53,7 +54,9 @@ impl Model {
             if stamps.is_some() || !self.graphs.contains_key(&key) {
                 self.graphs.insert(key, stream.capture(|| queue_step(&mut |task| task.queue(&frame)))?);
             }
+            super::times(1);
             stream.replay(&self.graphs[&key])?;
+            super::times(2);
             for layer in 0..if ticket == 0 { 0 } else { waiter.cache.layers.len() } {
                 waiter.serve(layer, None)?;
             }
@@ -73,7 +76,9 @@ impl Model {
             0 => misses.counts[0] += cache.layers.iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
             _ => cache.age(),
         }
+        super::times(3);
         stream.sync()?;
+        super::times(4);
         if (0..cache.layers.len()).filter(|&layer| misses.mailbox.was_late(layer)).count() > 0 {
             self.flags = false;
             return Err(Error::Unfit(
@@ -157,7 +162,9 @@ impl Waiter<'_> {
                 return Err(Error::Lost("a step ended without routing its tokens".into()));
             }
         }
+        super::times(5);
         self.misses.serve(self.cache, layer, &self.posts, self.ticket);
+        super::times(6 + self.posts[0].on_cpu.count_ones().min(5) as usize);
         Ok(())
     }
 }

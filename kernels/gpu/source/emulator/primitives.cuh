@@ -218,12 +218,13 @@ inline void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 #if HAS_ASYNC_COPY
 inline void copy_async(void* to, const void* from, bool valid = true) { emulator::begin_copy(to, from, valid); }
+inline void copy_streaming(void* to, const void* from) { copy_async(to, from); }
 inline void copy_commit() { emulator::self->copy_groups++; }
 template <int PENDING = 0> void copy_wait() { emulator::end_copies(PENDING); }
 #endif
 
 inline void prefetch_l2(const void*) {}
-inline void prefetch_l2(const void*, u32) {}
+inline void prefetch_l1(const void*) {}
 inline float4 load_volatile(const float4* p) { return emulator::spin(), *p; }
 template <class T> T load_volatile(const T* p) { return emulator::spin(), +*(const volatile T*)p; }
 template <class T> void store_volatile(T* p, T value) { *(volatile T*)p = value; }

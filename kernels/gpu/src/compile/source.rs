@@ -28,6 +28,7 @@ const HEADERS: &[(&str, &str)] = headers![
     "functions.cuh",
     "gemm.cuh",
     "matvec.cuh",
+    "matvec_input.cuh",
     "prelude.cuh",
     "route.cuh",
     "runs.cuh",
