@@ -79,7 +79,10 @@ template <class F, int K, int T> struct Input<F, K, T, false> {
 
     // `unit` counts from `row`, and `place` from the row's start.
     static DEVICE Pair decode(const u8* row, u32 unit, u32 place) {
-        return {{F::decode(row, 2 * unit), F::decode(row, 2 * unit + is_whole(place))}};
+        // With the block found here, the compiler sees what the two groups share.
+        constexpr u32 SPAN = F::VALUES > 64 ? F::VALUES / 64 : 1;
+        const u8* blocks = row + unit / SPAN * F::bytes(64 * SPAN);
+        return {{F::decode(blocks, unit % SPAN * 2), F::decode(blocks, unit % SPAN * 2 + is_whole(place))}};
     }
 
     static DEVICE float dot(const Pair& pair, const Unit& x, u32 place, float sum) {
