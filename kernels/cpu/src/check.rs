@@ -137,8 +137,6 @@ impl Checker {
         case("sum", &|i| x[i] + other[i], &|level, row| level.add(row, &other));
         case("spread product", &|i| x[i] * other[i / 50], &|level, row| level.mul(row, &other[..3]));
         case("added product", &|i| x[i] + x[i] * other[i], &|level, row| level.add_product(row, &x, &other));
-        let peak = x.iter().copied().fold(f32::MIN, f32::max);
-        case("maximum", &|_| peak, &|level, row| row.fill(level.largest(&x)));
         let normed = reference::rms_norm(&x, 75, 0.5, Some(&other[..75]));
         case("norm", &|i| normed[i], &|level, row| level.rms_norm(row, 75, 0.5, Some(&other[..75])));
         for (name, neighbours) in [("rotation of halves", false), ("rotation of neighbours", true)] {

@@ -129,17 +129,6 @@ impl Level {
             }
         });
     }
-
-    /// The largest of the values.
-    pub fn largest(self, row: &[f32]) -> f32 {
-        dispatch!(self, V => {
-            let (vectors, mut peak) = (row.chunks_exact(V::LANES), V::splat(f32::NEG_INFINITY));
-            for values in vectors.clone() {
-                peak = V::load(values).max(peak);
-            }
-            vectors.remainder().iter().fold(peak.largest(), |peak, &value| peak.max(value))
-        })
-    }
 }
 
 #[inline(always)]

@@ -58,7 +58,17 @@ impl Segment {
         }
         let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
         let (layout, turns) = (plan.layout(), Turns::new(&plan));
-        Segment { plan, layout, state, page_bytes, block_bytes, buffers: Scratch::default(), turns, work, timings: None }
+        Segment {
+            plan,
+            layout,
+            state,
+            page_bytes,
+            block_bytes,
+            buffers: Scratch::default(),
+            turns,
+            work,
+            timings: None,
+        }
     }
 
     /// Bytes of RAM that it needs in each page.

@@ -55,7 +55,7 @@ impl Work {
             let pages: Vec<_> = part.pages.iter().map(|page| within(page.host(), &state)).collect();
             let past = Past { pages: &pages, page_tokens: PAGE, start: part.start };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
-            // SAFETY: the part keeps its pages alive, and promises that no other sequence writes to those with new rows.
+            // SAFETY: the part keeps its pages alive, and no other sequence writes to those that get new rows.
             unsafe { self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width)) };
         }
     }

@@ -37,6 +37,7 @@ pub fn unpack<V: Integers, D: Decoder>(task: &Task, start: usize, tile: &mut [Un
             for (span, unpacked) in (start..).zip(tile) {
                 for top in (0..WIDTH).step_by(V::LANES) {
                     each_part!(V, |first| {
+                        #[allow(clippy::needless_range_loop, reason = "the lane indexes each of several squares")]
                         for lane in 0..V::LANES {
                             let at = ((top + lane) * row_bytes).min(weights.len() - row_bytes) + span * D::BYTES;
                             let next = weights.as_ptr().addr() + at + D::BYTES;

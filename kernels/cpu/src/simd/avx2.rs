@@ -17,13 +17,12 @@ pub fn detected(vnni: bool) -> bool {
         && (!vnni || is_x86_feature_detected!("avxvnni"))
 }
 
-/// Hides where a value comes from. Otherwise the compiler reorders integer sums until they spill, and turns
-/// blends into slower inserts.
+/// Keeps a value's computation in its place. Otherwise the compiler reorders sums until they spill, which costs 30%.
 #[target_feature(enable = "avx2")]
 #[inline]
 fn opaque(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
 }
 
@@ -168,31 +167,10 @@ impl<const VNNI: bool> Integers for Avx2<VNNI> {
     /// Loads one by one, since gathers are slower on most of these processors.
     #[inline(always)]
     fn look_up<const N: usize>(book: &Codebook<N>, codes: &[u8], ninth: &[u8]) -> [Self; 4] {
-        let mut wide = [[0.0; 8]; 4];
-        if N > 256 {
-            let (codes, ninth) = (Self::load_bytes(codes), Self::int(pod_read_unaligned(&ninth[..4])));
-            four!(|code| {
-                let high = ninth.move_bits(Self::ints(|lane| (4 * lane + code) as u32), 8).and(Self::int(256));
-                codes.shift_right(Self::int(8 * code as u32)).and(Self::int(255)).or(high).store(&mut wide[code]);
-            });
-            // Reading them back from memory is faster than taking them out of vectors.
-            std::hint::black_box(&mut wide);
-        }
-        macro_rules! entry {
-            ($code:ident, $lane:literal) => {{
-                let index =
-                    if N > 256 { wide[$code][$lane].to_bits() as usize % N } else { codes[4 * $lane + $code].into() };
-                opaque(Self::int(book.entries[index]).bits())
-            }};
-        }
-        macro_rules! entries {
-            ($code:ident, $($lane:literal)*) => {{
-                let mut all = entry!($code, 0);
-                $(all = _mm256_blend_epi32::<{ 1 << $lane }>(all, entry!($code, $lane));)*
-                Self::of(all)
-            }};
-        }
-        // SAFETY: the type is used only where `detected` holds.
-        unsafe { four!(|code| entries!(code, 1 2 3 4 5 6 7)) }
+        let entry = |at: usize| {
+            let ninth = if N > 256 { usize::from(ninth[at / 8] >> (at % 8) & 1) } else { 0 };
+            book.entries[usize::from(codes[at]) | ninth << 8]
+        };
+        four!(|code| Self::ints(|lane| entry(4 * lane + code)))
     }
 }

@@ -151,8 +151,9 @@ pub trait Vector: Copy {
         Self::load_bytes(bytemuck::cast_slice(&from[..Self::LANES]))
     }
 
-    /// `2ˣ`, within 2e-7 of it. `x` is held to ±100, so that products with the result stay clear of slow subnormals.
+    /// `2ˣ`, to about seven digits. `x` is held to ±100, so that products with the result stay clear of slow subnormals.
     #[inline(always)]
+    #[allow(clippy::approx_constant, reason = "the coefficients are fitted together")]
     fn exp2(self) -> Self {
         let x = Self::splat(100.0).min(Self::splat(-100.0).max(self));
         let (whole, mut power) = (x.round(), Self::splat(1.326_472_7e-3));
