@@ -1,4 +1,5 @@
-//! Times each CPU kernel on random weights: `cargo run --release -p hearth-cpu --example speed -- [THREADS [LEVEL [PART...]]]`.
+//! Times each CPU kernel on random weights:
+//! `cargo run --release -p hearth-cpu --example speed -- [THREADS [LEVEL [PART...]]]`.
 //!
 //! LEVEL is a name such as `AVX2` or `best`, and a PART is a format's name, `pool`, `experts`, `attention` or `delta`.
 //! Figures are medians. Weights come from RAM, except for a product's multiply-adds with one token.
