@@ -182,18 +182,6 @@ DEVICE void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The same for bytes that are read once, which are then the first to leave L2: code and small weights stay there.
-DEVICE void copy_streaming(void* to, const void* from) {
-#ifdef NO_HINT
-    copy_async(to, from);
-#else
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "l"(policy)
-                 : "memory");
-#endif
-}
-
 // Closes a group of this thread's copies.
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -61,7 +61,7 @@ template <class Tile, u32 T> struct Stream {
         const u8* from = weights + ((int)offset_of(task) + own);
         if (row_of(task) < rows) {
             UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
-                if (at < left) copy_streaming(stage(index) + lane_index() * 16 + at, from + at);
+                if (at < left) copy_async(stage(index) + lane_index() * 16 + at, from + at);
             }
         }
         copy_commit();

@@ -80,7 +80,6 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
     *(uint4*)to = valid ? *(const uint4*)from : uint4{0, 0, 0, 0};
 }
-DEVICE void copy_streaming(void* to, const void* from) { copy_async(to, from); }
 DEVICE void copy_commit() {}
 template <int PENDING = 0> DEVICE void copy_wait() {}
 #endif

@@ -218,7 +218,6 @@ inline void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 #if HAS_ASYNC_COPY
 inline void copy_async(void* to, const void* from, bool valid = true) { emulator::begin_copy(to, from, valid); }
-inline void copy_streaming(void* to, const void* from) { copy_async(to, from); }
 inline void copy_commit() { emulator::self->copy_groups++; }
 template <int PENDING = 0> void copy_wait() { emulator::end_copies(PENDING); }
 #endif
