@@ -18,6 +18,13 @@ template <class T = u8> DEVICE T* dynamic_shared() {
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
+// Tells the compiler that `p` is not in shared memory. It cannot know that of an address read from a table, and would make
+// each load wait for the store to shared memory before it.
+template <class T> DEVICE T* in_global(T* p) {
+    __builtin_assume(__isGlobal(p));
+    return p;
+}
+
 // Ends the launch with an error.
 DEVICE void trap() { __trap(); }
 

@@ -78,7 +78,7 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 #if !HAS_ASYNC_COPY
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
-    *(uint4*)to = valid ? *(const uint4*)from : uint4{0, 0, 0, 0};
+    *(uint4*)to = valid ? *in_global((const uint4*)from) : uint4{0, 0, 0, 0};
 }
 DEVICE void copy_commit() {}
 template <int PENDING = 0> DEVICE void copy_wait() {}

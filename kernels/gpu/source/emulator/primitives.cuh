@@ -8,6 +8,7 @@
 #define DEVICE inline
 
 template <class T = u8> T* dynamic_shared() { return (T*)emulator::self->block->run->shared; }
+template <class T> T* in_global(T* p) { return p; }
 inline void trap() { emulator::fail("trap"); }
 
 // ---- Half precision

@@ -42,6 +42,8 @@ impl Tile {
         // For heads of 256 on an H100, the three reach 355, 275 and 275 TFLOP/s.
         let many = match size {
             ..=64 => vec![Tile::new(4, 1, 2, 64, 1, 2)],
+            // Plain copies pass through registers, which leaves too few for two bands.
+            65..=128 if !can.async_copy => vec![Tile::new(8, 1, 1, 64, 1, 1)],
             65..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
             _ => vec![Tile::new(4, 2, 2, 64, 1, 1), Tile::new(8, 1, 1, 32, 1, 1), Tile::new(4, 1, 1, 32, 1, 1)],
         };
