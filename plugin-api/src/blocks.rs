@@ -1,6 +1,6 @@
 //! The blocks that most families have in common, under GGUF's usual keys and tensor names.
 
-use crate::{Attention, Experts, Function, Header, Layer, Mixing, Result, Value, Weight, refuse};
+use crate::{Attention, Experts, Function, Header, Layer, Mixing, Result, Rope, Value, Weight, refuse};
 
 /// Far above any model's, and low enough that a corrupt file cannot ask for much memory.
 const MAX_HEAD_SIZE: usize = 4096;
@@ -77,8 +77,12 @@ impl Heads {
         let count = header.size("attention.head_count")?;
         let kv_count = header.size_or("attention.head_count_kv", count)?;
         let size = header.size_or("attention.key_length", header.size("embedding_length")? / count)?;
-        let value_size = header.size_or("attention.value_length", size)?;
-        if count % kv_count != 0 || size > MAX_HEAD_SIZE || value_size != size {
+        Heads::new(count, kv_count, [size, header.size_or("attention.value_length", size)?])
+    }
+
+    /// Heads with keys and values of these sizes, for a model whose layers differ.
+    pub fn new(count: usize, kv_count: usize, [size, value_size]: [usize; 2]) -> Result<Heads> {
+        if count * size == 0 || !count.is_multiple_of(kv_count) || size > MAX_HEAD_SIZE || value_size != size {
             refuse!("{count} heads on {kv_count}, with keys of {size} and values of {value_size}, are not supported");
         }
         Ok(Heads { count, kv_count, size })
@@ -105,6 +109,24 @@ impl Heads {
         }
         let q = layer.linear("attn_q", x, shape)?;
         Ok([q, layer.linear("attn_k", x, [width, kv])?, layer.linear("attn_v", x, [width, kv])?])
+    }
+
+    /// Attention in which each head of the queries and keys is normed, by `attn_q_norm` and `attn_k_norm`, and then
+    /// perhaps turned. Ends with `attn_output`.
+    pub fn attend_normed<'g>(
+        &self,
+        trunk: &Trunk,
+        layer: &Layer,
+        [q, k, v]: [Value<'g>; 3],
+        rope: Option<&Rope>,
+        with: Attention,
+    ) -> Result<Value<'g>> {
+        let place = |x: Value<'g>, norm| -> Result<_> {
+            let x = x.rms_norm(self.size, layer.weight(norm, [self.size])?, trunk.epsilon);
+            Ok(rope.map_or(x, |rope| x.rope(rope.clone())))
+        };
+        let mixed = place(q, "attn_q_norm")?.attend(place(k, "attn_k_norm")?, v, with);
+        layer.linear("attn_output", mixed, [self.width(), trunk.width])
     }
 }
 
@@ -135,15 +157,37 @@ impl Moe {
         Ok(Some(Moe { count, used, hidden }))
     }
 
-    /// Applies a layer's router and experts to `x`, of `width` values. Gate and up may be stacked, gate first.
+    /// Reads it from a file that must have experts.
+    pub fn require(header: &Header) -> Result<Moe> {
+        header.size("expert_count")?;
+        Ok(Moe::read(header)?.expect("the file has experts"))
+    }
+
+    /// Applies a layer's router and experts to `x`, of `width` values.
     pub fn apply<'g>(&self, layer: &Layer, x: Value<'g>, width: usize) -> Result<Value<'g>> {
+        let logits = self.router(layer, x, width)?;
+        Ok(x.experts(logits, logits, self.experts(layer, width)?))
+    }
+
+    /// The same with each logit's sigmoid as its weight. Any `exp_probs_b` is added to that for the choice alone.
+    pub fn apply_sigmoid<'g>(&self, layer: &Layer, x: Value<'g>, width: usize, mixing: Mixing) -> Result<Value<'g>> {
+        let weights = self.router(layer, x, width)?.apply(Function::Sigmoid);
+        let rank = weights.bias(layer.bias("exp_probs_b", self.count)?);
+        Ok(x.experts(rank, weights, Experts { mixing, ..self.experts(layer, width)? }))
+    }
+
+    /// A layer's router logits.
+    pub fn router<'g>(&self, layer: &Layer, x: Value<'g>, width: usize) -> Result<Value<'g>> {
+        layer.linear("ffn_gate_inp", x, [width, self.count])
+    }
+
+    /// A layer's experts, for a family that routes or mixes in its own way. Gate and up may be stacked, gate first.
+    pub fn experts(&self, layer: &Layer, width: usize) -> Result<Experts> {
         let Moe { count, used, hidden } = *self;
         let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
         let [gate, up] = layer.pair("ffn_gate_up_exps", parts, |rows| [width, rows, count])?;
         let down = layer.weight("ffn_down_exps", [hidden, width, count])?;
-        let logits = layer.linear("ffn_gate_inp", x, [width, count])?;
-        let experts = Experts { used, mixing: Mixing::Softmax, activation: Function::Silu, gate, up, down };
-        Ok(x.experts(logits, logits, experts))
+        Ok(Experts { used, mixing: Mixing::Softmax, activation: Function::Silu, gate, up, down })
     }
 }
 
@@ -167,9 +211,15 @@ impl Layer<'_> {
     }
 
     /// `down · (silu(gate · x) ⊙ up · x)` by `ffn_gate`, `ffn_up` and `ffn_down`, each followed by `suffix`.
-    pub fn swiglu<'g>(&self, suffix: &str, x: Value<'g>, [width, hidden]: [usize; 2]) -> Result<Value<'g>> {
+    pub fn swiglu<'g>(&self, suffix: &str, x: Value<'g>, sizes: [usize; 2]) -> Result<Value<'g>> {
+        self.glu(Function::Silu, suffix, x, sizes)
+    }
+
+    /// The same with any function on the gate. `sizes` are the width and the hidden width.
+    pub fn glu<'g>(&self, function: Function, suffix: &str, x: Value<'g>, sizes: [usize; 2]) -> Result<Value<'g>> {
+        let [width, hidden] = sizes;
         let gate = self.linear(&format!("ffn_gate{suffix}"), x, [width, hidden])?;
         let up = self.linear(&format!("ffn_up{suffix}"), x, [width, hidden])?;
-        self.linear(&format!("ffn_down{suffix}"), gate.apply(Function::Silu) * up, [hidden, width])
+        self.linear(&format!("ffn_down{suffix}"), gate.apply(function) * up, [hidden, width])
     }
 }

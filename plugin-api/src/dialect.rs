@@ -199,6 +199,22 @@ impl Calls {
         [&self.open].into_iter().chain(&self.variants).map(|marker| marker.trim()).collect()
     }
 
+    /// The name and then `<arg_key>` and `<arg_value>` elements, within `<tool_call>` tags.
+    pub fn key_value() -> Self {
+        let tags = Tags {
+            key_open: "<arg_key>".into(),
+            key_close: "</arg_key><arg_value>".into(),
+            value_close: "</arg_value>".into(),
+            ..Tags::default()
+        };
+        Self {
+            open: "<tool_call>".into(),
+            close: "</tool_call>".into(),
+            form: CallForm::Tagged(tags),
+            ..Self::default()
+        }
+    }
+
     /// A JSON object within `<tool_call>` tags. A model whose dialect has no calls is taught these.
     pub fn customary() -> Self {
         Self { open: "<tool_call>\n".into(), close: "\n</tool_call>".into(), separator: "\n".into(), ..Self::default() }
@@ -206,6 +222,14 @@ impl Calls {
 }
 
 impl Words {
+    /// A pattern for words that end where lower case turns to upper, each with one leading sign and any English
+    /// contraction.
+    pub fn cased() -> String {
+        let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+        let (sign, contraction) = (r"[^\r\n\p{L}\p{N}]?", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))?");
+        format!("{sign}{upper}*{lower}+{contraction}|{sign}{upper}+{lower}*{contraction}")
+    }
+
     /// The split that most byte-level vocabularies use: English contractions, runs of `letters` (the inside of a
     /// character class) with one leading sign, up to `digits` digits, runs of punctuation, and white space.
     pub fn customary(letters: &str, digits: usize) -> Self {

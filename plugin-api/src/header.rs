@@ -71,6 +71,18 @@ impl Header {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
+    /// A setting for each of `layers` layers, which the file gives as an array or as one value for all.
+    pub fn per_layer<T: FromMeta + Clone>(&self, key: &str, layers: usize) -> Result<Vec<T>> {
+        let name = format!("{}.{key}", self.architecture());
+        match self.metadata.get(&name) {
+            Some(Meta::List(all)) if all.len() < layers => {
+                refuse!("{name} has {} values for {layers} layers", all.len())
+            }
+            Some(Meta::List(_)) => self.get(key),
+            _ => Ok(vec![self.get(key)?; layers]),
+        }
+    }
+
     /// A count or width, which cannot be zero.
     pub fn size(&self, key: &str) -> Result<usize> {
         self.size_or(key, self.get(key)?)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from conftest import Serve
+from fixtures import MODELS
 from harness import Client, wait_for
 
 from .replies import FLAGS, NO_CACHE, PAIR, Reply, assert_same, chat, complete, text
@@ -58,13 +59,16 @@ class Rewriting:
         return reply.prompt
 
 
-@pytest.mark.parametrize(("model", "kind"), [("qwen35", Echoing), ("qwen35", Rewriting), ("llama", Rewriting)])
+@pytest.mark.parametrize(
+    ("model", "kind"), [("qwen35", Echoing), ("qwen35", Rewriting), ("llama", Rewriting), ("flint", Rewriting)]
+)
 def test_only_what_is_new_is_read(
     serve: Serve, tmp_path: Path, long: bool, model: str, kind: type[Echoing | Rewriting]
 ) -> None:
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     config = f"template = '{tmp_path / 'chat.jinja'}'\n"
-    daemon, cold = (serve(models=PAIR, flags=FLAGS, config=config + more) for more in ("", NO_CACHE))
+    models = PAIR | {model: MODELS[model]}
+    daemon, cold = (serve(models=models, flags=FLAGS, config=config + more) for more in ("", NO_CACHE))
     client, side, other = kind(model, 120 if long else 10), random.Random(3), next(iter(PAIR.keys() - {model}))
     known = read_before = cached = 0
     for number in range(TURNS):
