@@ -187,7 +187,7 @@ impl Moe {
         let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
         let [gate, up] = layer.pair("ffn_gate_up_exps", parts, |rows| [width, rows, count])?;
         let down = layer.weight("ffn_down_exps", [hidden, width, count])?;
-        Ok(Experts { used, mixing: Mixing::Softmax, activation: Function::Silu, gate, up, down })
+        Ok(Experts::swiglu(used, [gate, up, down]))
     }
 }
 

@@ -83,6 +83,8 @@ pub enum Function {
     Silu,
     /// GELU by its tanh approximation.
     Gelu,
+    /// GELU by its sigmoid approximation, `x · σ(1.702 x)`.
+    QuickGelu,
     /// `ln(1 + eˣ)`.
     Softplus,
     /// The hyperbolic tangent.
@@ -157,6 +159,23 @@ pub struct Experts {
     pub up: Weight,
     /// `[hidden, width, experts]`.
     pub down: Weight,
+    /// Holds the gate to at most this before its activation, and up to within ± this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<f32>,
+    /// Added to up, after the limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub up_offset: Option<f32>,
+    /// Added to the products of gate, up and down, before all else. Each is `[its rows, experts]`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub biases: Option<Box<[Weight; 3]>>,
+}
+
+impl Experts {
+    /// Plain SwiGLU experts, mixed by a softmax, of which other kinds change a few fields.
+    pub fn swiglu(used: usize, [gate, up, down]: [Weight; 3]) -> Experts {
+        let (mixing, activation) = (Mixing::Softmax, Function::Silu);
+        Experts { used, mixing, activation, gate, up, down, limit: None, up_offset: None, biases: None }
+    }
 }
 
 /// How the chosen experts' weights become factors.

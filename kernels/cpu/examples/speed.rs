@@ -94,7 +94,7 @@ fn experts(kernels: &mut Kernels) {
             let (x, out) = (&x[..tokens as usize * 2048], out.take(tokens as usize * 2048));
             let seconds = time(|_| {
                 routes.iter_mut().for_each(|route| route.expert = (route.expert + among) % down.count as u32);
-                kernels.experts([&gate, &up, &down], Function::Silu, x, &routes, out);
+                kernels.experts([&gate, &up, &down], Function::Silu.into(), x, &routes, out);
             });
             let rate = (among as usize * (2 * gate.stride + down.stride)) as f64 / seconds / 1e9;
             println!("{first:?} experts: {among} for {tokens} tokens: {:.1} µs, {rate:.1} GB/s", seconds * 1e6);

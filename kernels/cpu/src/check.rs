@@ -60,14 +60,19 @@ impl Checker {
             // Rounded ranks have ties.
             let rank: Vec<_> = values(tokens * 5, 5).iter().map(|rank| (rank * 3.0).round()).collect();
             let weights: Vec<_> = values(tokens * 5, 6).iter().map(|weight| weight + 1.5).collect();
-            let stacks = [&gate, &up, &down];
-            let want = reference::experts(stacks, Function::Silu, &x, &reference::route(&rank, &weights, 5, 3, mixing));
+            let (mut stacks, mut activation) = ([gate, up, down], Function::Silu.into());
+            if mixing != Mixing::Softmax {
+                (stacks, activation) =
+                    ([0, 1, 2].map(|i| random::biased(stacks[i].clone(), i as u64)), random::LIMITED);
+            }
+            let stacks = stacks.each_ref();
+            let want = reference::experts(stacks, activation, &x, &reference::route(&rank, &weights, 5, 3, mixing));
             self.case(format!("{} experts, {tokens} tokens", first.name()), &want, &|kernels, out| {
                 let mut routes = vec![Route::default(); 3 * tokens];
                 for (token, routes) in routes.chunks_mut(3).enumerate() {
                     route(token as u32, &rank[token * 5..][..5], &weights[token * 5..], mixing, routes);
                 }
-                kernels.experts(stacks, Function::Silu, &x, &routes, out);
+                kernels.experts(stacks, activation, &x, &routes, out);
             });
         }
     }

@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use hearth_quant::{Function, Mixing, Route, Stack};
+use hearth_quant::{Activation, Mixing, Route, Stack};
 
 use crate::memory::{Grid, addresses};
 use crate::panel::{Strip, WIDTH};
 use crate::product::{Input, Task, piece, task_rows, task_tokens};
 use crate::rows::update;
 use crate::simd::{Vector, dispatch};
-use crate::{Kernels, with_scratch};
+use crate::{Kernels, Level, with_scratch};
 
 /// Fills `routes` with a token's experts of the highest `rank`, best first and the first of equals.
 pub fn route(token: u32, rank: &[f32], weights: &[f32], mixing: Mixing, routes: &mut [Route]) {
@@ -70,12 +70,25 @@ impl Batches {
         let bytes = stack.format.bytes(stack.cols);
         self.batches.get(batch).map_or(&[], |(expert, _)| &stack.matrix(*expert)[rows.start * bytes..rows.end * bytes])
     }
+
+    /// Adds the biases of those rows, if there are any, to each token's products.
+    fn add_bias(&self, level: Level, stack: &Stack, batch: usize, rows: &Range<usize>, strips: &mut [Strip]) {
+        let Some(bias) = stack.bias(self.batches[batch].0) else { return };
+        strips.iter_mut().for_each(|strip| level.add(&mut strip[..rows.len()], &bias[rows.clone()]));
+    }
 }
 
 impl Kernels {
-    /// Writes to each row of `out` the sum of `factor · down · (activation(gate · x) ⊙ up · x)` over that token's
+    /// Writes to each row of `out` the sum of `factor · down · activation(gate · x, up · x)` over that token's
     /// routes, which may come in any order. A token without routes gets zeros.
-    pub fn experts(&mut self, stacks: [&Stack; 3], activation: Function, x: &[f32], routes: &[Route], out: &mut [f32]) {
+    pub fn experts(
+        &mut self,
+        stacks: [&Stack; 3],
+        activation: Activation,
+        x: &[f32],
+        routes: &[Route],
+        out: &mut [f32],
+    ) {
         let [gate, up, down] = stacks;
         let (pool, level, tokens) = (&*self.pool, self.pool.level(), x.len() / gate.cols);
         assert!((up.cols, up.rows, down.cols, out.len()) == (gate.cols, gate.rows, gate.rows, tokens * down.rows));
@@ -112,8 +125,9 @@ impl Kernels {
                 Task { format: up.format, weights, input, tokens, next: addresses(next) }.run(level, ups);
                 // What lies past the rows is arbitrary, and might be slow to compute with.
                 gates.iter_mut().chain(&mut *ups).for_each(|strip| strip[rows.len()..].fill(0.0));
-                level.apply(gates.as_flattened_mut(), activation);
-                level.mul(gates.as_flattened_mut(), ups.as_flattened());
+                all.add_bias(level, gate, batch, &rows, gates);
+                all.add_bias(level, up, batch, &rows, ups);
+                level.activate(gates.as_flattened_mut(), ups.as_flattened(), activation);
                 for (place, strip) in places.zip(gates) {
                     // SAFETY: no other piece has both this batch and these rows.
                     unsafe { grid.part(place, rows.clone()) }.copy_from_slice(&strip[..rows.len()]);
@@ -137,6 +151,7 @@ impl Kernels {
                     };
                     let (weights, tokens) = (all.weights(down, batch, &rows), &all.places[places.clone()]);
                     Task { format: down.format, weights, input: &input, tokens, next }.run(level, strips);
+                    all.add_bias(level, down, batch, &rows, &mut strips[..tokens.len()]);
                     dispatch!(level, V => for (route, strip) in all.routes[places.clone()].iter().zip(&*strips) {
                         let factor = V::splat(route.factor);
                         update!(V, sum in &mut sums[route.token as usize], value in strip => value.fma(factor, sum));

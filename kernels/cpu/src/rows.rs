@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use hearth_quant::Function;
+use hearth_quant::{Activation, Function};
 
 use crate::Level;
 use crate::panel::{F32, Float};
@@ -70,6 +70,7 @@ fn apply<V: Vector>(function: Function, row: &mut [f32]) {
         Function::Silu => update!(V, x in row => logistic(x, x, 1.0)),
         // (1 + tanh y) / 2 = σ(2y), and the slope is 2√(2/π).
         Function::Gelu => update!(V, x in row => logistic(x, x.mul(x).fma(V::splat(0.044715), one).mul(x), 1.595_769)),
+        Function::QuickGelu => update!(V, x in row => logistic(x, x, 1.702)),
         Function::Tanh => update!(V, x in row => logistic(V::splat(2.0), x, 2.0).sub(one)),
         // Models take it of a few values for each token.
         Function::Softplus => row.iter_mut().for_each(|x| *x = x.max(0.0) + (-x.abs()).exp().ln_1p()),
@@ -80,6 +81,19 @@ impl Level {
     /// `function(row)`.
     pub fn apply(self, row: &mut [f32], function: Function) {
         dispatch!(self, V => apply::<V>(function, row));
+    }
+
+    /// Replaces `gates` by the hidden values.
+    pub(crate) fn activate(self, gates: &mut [f32], ups: &[f32], activation: Activation) {
+        dispatch!(self, V => {
+            let limit = activation.limit.unwrap_or(f32::INFINITY);
+            let [low, high, offset] = [V::splat(-limit), V::splat(limit), V::splat(activation.up_offset)];
+            if activation.limit.is_some() {
+                update!(V, gate in gates => high.min(gate));
+            }
+            self.apply(gates, activation.function);
+            update!(V, gate in gates, up in ups => gate.mul(high.min(low.max(up)).add(offset)));
+        });
     }
 
     /// `factor · row`.

@@ -11,7 +11,7 @@
 struct ExpertsShape {
     int count, used, width, hidden;
     Mixing mixing;
-    Function activation;
+    bool biased;
     int rank_stride, weights_stride;
     u64 gate_offset, up_offset, down_offset;
 };
@@ -29,6 +29,7 @@ struct Pass {
     int* turns;     // each pair's place among its expert's
     int* sorted;    // the pairs, by expert
     Batch* batches; // padded with empty ones
+    const float *gate_biases, *up_biases, *down_biases;
     int tokens, batch_len, batch_count, pad;
 };
 
@@ -84,8 +85,8 @@ template <class Product, Tile... TILES, class Rows> DEVICE void run_batch(Pass p
     (void)((batch.len <= TILES.tokens && (Product::template run<TILES>(pass, batch, slot, rows), true)) || ...);
 }
 
-// hidden = activation(gate · x) ⊙ up · x, from the tokens' rows.
-template <ExpertsShape S, class Gate, class Up> struct Widen {
+// hidden = activation(gate · x, up · x), from the tokens' rows.
+template <ExpertsShape S, class Activate, class Gate, class Up> struct Widen {
     template <Tile T> static DEVICE void run(Pass pass, Batch batch, const u8* slot, const u16* rows) {
         auto token_of = [&](int i) { return (u32)pass.sorted[batch.first + min(i, batch.len - 1)] / S.used; };
         Activations<T, S.width> x(dynamic_shared(), rows, token_of);
@@ -94,7 +95,11 @@ template <ExpertsShape S, class Gate, class Up> struct Widen {
         if (!multiply(x, gate, up) || gate.row() >= S.hidden) return;
         u16* out = pass.hidden + (u64)batch.first * S.hidden + gate.row();
         for_own_tokens<T>([&](int i, int n, int e) {
-            auto value = [&](int row) { return apply<S.activation>(gate.result(row, n, e)) * up.result(row, n, e); };
+            auto value = [&](int row) {
+                const u32 expert = batch.expert, at = gate.row() + row;
+                return Activate::of(biased<S.biased, S.hidden>(gate.result(row, n, e), pass.gate_biases, expert, at),
+                                    biased<S.biased, S.hidden>(up.result(row, n, e), pass.up_biases, expert, at));
+            };
             const u32 pair = pack_halves_saturating(value(0), value(1));
             if (i < batch.len) *(u32*)(out + i * S.hidden) = pair;
         });
@@ -114,6 +119,9 @@ template <ExpertsShape S, class Down> struct Narrow {
         for_own_tokens<T>([&](int i, int n, int e) {
             float* row = rows + (u64)shuffle(pairs[n / 4], i % WARP) * S.width;
             for_own_results(down, n, e, [&](int column, auto results) {
+                UNROLL for (int j = 0; j < sizeof(results) / 4; j++) {
+                    results[j] = biased<S.biased, S.width>(results[j], pass.down_biases, batch.expert, column + j);
+                }
                 if (i < batch.len) store_floats(row + column, results);
             });
         });

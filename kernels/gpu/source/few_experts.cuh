@@ -4,8 +4,8 @@
 // the host, whose workers compute the misses meanwhile; some misses the card reads over PCIe instead. `experts_down`
 // computes the rest of the card's share, waits for the host's, and sums. src/mail.rs holds these types for the host.
 //
-// Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, ACTIVATION and SAME_FORMAT, the tiles Gate, Up and Down, and for
-// those three in turn offset(i), their place in a slot, and stride(i), their spacing in the file.
+// Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, BIASED and SAME_FORMAT, the type Activate, the tiles Gate,
+// Up and Down, and for those three in turn offset(i), their place in a slot, and stride(i), their spacing in the file.
 #pragma once
 #include "matvec.cuh"
 #include "route.cuh"
@@ -39,7 +39,8 @@ template <int COUNT> struct Directory {
 // What the first kernel tells the second of a choice.
 struct Pick {
     const u8* down; // Null where the CPU has it.
-    float factor, pad;
+    float factor;
+    u32 expert;
 };
 
 struct Exchange {
@@ -50,6 +51,7 @@ struct Exchange {
     float *to_cpu, *from_cpu; // [token][WIDTH], mapped
     Pick* picks;              // [token][USED]
     float* hidden;            // [token][USED][HIDDEN]
+    const float* biases[3];   // Of gate, up and down, if BIASED
 };
 
 // Windows resets a card whose kernel runs for two seconds.
@@ -89,8 +91,8 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     float* inverse = shared.take<float>(Row::NORMS);
     auto* directory = shared.take<Directory<Shape::COUNT>>(1);
     Orders* orders = shared.take<Orders>(1);
-    // This block's gate, up and down; and for block 0 the CPU's choices, for the others the slot.
-    u64* found = shared.take<u64>(4);
+    // This block's gate, up and down; and for block 0 the CPU's choices, for the others the slot and the expert.
+    u64* found = shared.take<u64>(5);
 
     if (!(Shape::LATE & 1)) dependent_release();
     TRACE(10);
@@ -98,7 +100,7 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     auto aside = begin_aside(shared);
     for (u32 i = threadIdx.x; i < Shape::COUNT + 3; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
     if (threadIdx.x < sizeof(Orders) / 4) ((u32*)orders)[threadIdx.x] = ((const u32*)io.orders)[threadIdx.x];
-    if (threadIdx.x < 4) found[threadIdx.x] = 0;
+    if (threadIdx.x < 5) found[threadIdx.x] = 0;
     __syncthreads();
     dependent_wait();
     TRACE(11);
@@ -113,8 +115,9 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
             return slot ? slot + Shape::offset(i) : on_link >> lane & 1 ? directory->stacks[i] + own.expert * Shape::stride(i) : 0;
         };
         if (lane == choice && choice < Shape::USED) found[0] = matrix(0), found[1] = matrix(1), found[2] = matrix(2), found[3] = slot;
+        if (Shape::BIASED && lane == choice) found[4] = own.expert;
         if (block == 0 && lane < Shape::USED) {
-            io.picks[token * Shape::USED + lane] = {(const u8*)matrix(2), own.factor};
+            io.picks[token * Shape::USED + lane] = {(const u8*)matrix(2), own.factor, (u32)own.expert};
             if (orders->ticket) {
                 Post* post = io.posts + token;
                 post->experts[lane] = own.expert, post->factors[lane] = own.factor;
@@ -164,7 +167,11 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         TRACE(14);
         float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
         NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
-            hidden[row] = apply<Shape::ACTIVATION>(Gate::result(partials[0], 0, row)) * Up::result(partials[1], 0, row);
+            const auto with_bias = [&](int i, float product) {
+                return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[i], found[4], first_row + row);
+            };
+            hidden[row] = Shape::Activate::of(with_bias(0, Gate::result(partials[0], 0, row)),
+                                              with_bias(1, Up::result(partials[1], 0, row)));
         }
     }
     if (Shape::LATE & 1) dependent_release();
@@ -229,7 +236,10 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
         const float from_cpu = needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + first_row + row) : 0.f;
         float sum = 0.f;
         UNROLL for (u32 i = 0; i < Shape::USED; i++) {
-            if (factors[i] != 0.f) sum = fmaf(factors[i], Down::result(partials + i * Down::PARTIALS, 0, row), sum);
+            if (factors[i] == 0.f) continue;
+            const float product = Down::result(partials + i * Down::PARTIALS, 0, row);
+            const u32 expert = io.picks[token * Shape::USED + i].expert, at = first_row + row;
+            sum = fmaf(factors[i], biased<Shape::BIASED, Shape::WIDTH>(product, io.biases[2], expert, at), sum);
         }
         end(token, first_row + row, Floats<1>{sum + from_cpu});
     }

@@ -119,20 +119,44 @@ DEVICE Group six_bit_scales(const u8* block, u32 j) {
     return uniform(unit.x * (int)(pair & 63), unit.y * (int)(pair >> 16 & 63));
 }
 
-// Looks 32 nibbles up in IQ4_VALUES. A permutation reaches 8 bytes, so a third one chooses between the table's halves.
-DEVICE Group iq4_group(const u32* w, float scale) {
+// Looks 32 nibbles up in a table of 16 bytes. A permutation reaches 8, so a third one chooses between its halves.
+template <u32 A, u32 B, u32 C, u32 D> DEVICE Group look_up(const u32* w, float scale) {
     Group out = uniform(scale);
     UNROLL for (int i = 0; i < 4; i++) {
         u32 index = w[i] & 0x77777777, side = (w[i] >> 1 & 0x44444444) | 0x32103210, found[2];
         UNROLL for (int h = 0; h < 2; h++) {
-            u32 low = byte_perm(IQ4_VALUES_0, IQ4_VALUES_1, index >> 16 * h);
-            u32 high = byte_perm(IQ4_VALUES_2, IQ4_VALUES_3, index >> 16 * h);
+            u32 low = byte_perm(A, B, index >> 16 * h);
+            u32 high = byte_perm(C, D, index >> 16 * h);
             found[h] = byte_perm(low, high, side >> 16 * h);
         }
         out.q[i] = byte_perm(found[0], found[1], 0x6420);
         out.q[i + 4] = byte_perm(found[0], found[1], 0x7531);
     }
     return out;
+}
+
+// Sets the i-th 8 values of a group to the bytes of `low` and `high` that the nibbles of `selectors` name.
+DEVICE void select(Group& out, int i, u32 low, u32 high, u32 selectors) {
+    out.q[2 * i] = byte_perm(low, high, selectors), out.q[2 * i + 1] = byte_perm(low, high, selectors >> 16);
+}
+
+// The same for an entry of a 2-bit i-quant. The products move each of the low 8 bits of `signs` to bit 2 of its nibble.
+DEVICE void select_signed(Group& out, int i, u32 entry, u32 signs) {
+    const u32 even = (signs & 0x55) * 0x104104 & 4 * EACH, odd = (signs & 0xaa) * 0x820820 & 0x40 * EACH;
+    select(out, i, IQ2_VALUES, entry | even | odd);
+}
+
+// And for a 1-bit one, in eighths: −8, 0 or 8, less or plus one.
+DEVICE void select_shifted(Group& out, int i, u32 entry, bool down) {
+    select(out, i, down ? 0x07fff7 : 0x0901f9, 0, entry);
+}
+
+// Eight signs for the seven low bits: the last makes the number of negative values even.
+DEVICE u32 even_signs(u32 x) { return (x & 127) | __popc(x & 127) << 7; }
+
+// A group of a 2-bit i-quant whose halves have the scales in the two nibbles of `small`.
+DEVICE Group iq2_scales(float unit, u32 small) {
+    return {{}, {unit * fmaf((int)(small & 15), 0.25f, 0.125f), unit * fmaf((int)(small >> 4), 0.25f, 0.125f)}, {}};
 }
 
 template <float2 (*unpack)(u32)> DEVICE Eight widen(Words<4> pairs) {
@@ -232,7 +256,39 @@ struct Q8_0 : Blocks<32, 34> {
 struct IQ4_NL : Blocks<32, 18> {
     static DEVICE Group decode(const u8* blocks, int g) {
         bits::Scaled<4> block(block_of(blocks, g));
-        return bits::iq4_group(block.w, block.scale);
+        return bits::look_up<IQ4_VALUES>(block.w, block.scale);
+    }
+};
+
+// the scale's exponent, 16 bytes of table indices; at any address
+struct MXFP4 : Blocks<32, 17> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 skew = (u32)(u64)block & 3, w[4];
+        Words<5> raw = load<5, 4>(block - skew);
+        UNROLL for (int i = 0; i < 4; i++) w[i] = byte_perm(raw[i], raw[i + 1], 0x4321 + 0x1111 * skew);
+        // The least exponent becomes zero instead of 2⁻¹²⁸.
+        return look_up<MXFP4_VALUES>(w, 0.5f * __uint_as_float((raw[0] >> 8 * skew & 255) << 23));
+    }
+};
+
+// ---- Blocks of 64
+
+// scale, 16 bytes of two-bit codes
+struct Q2_0 : Blocks<64, 18> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        Scaled<2> codes(block + (g & 1) * 8);
+        Group out = uniform(load_half(block));
+        UNROLL for (int i = 0; i < 4; i++) {
+            const u32 eight = codes.w[i / 2] >> i % 2 * 16;
+            const u32 even = byte_perm(0x020100ff, 0, eight & 0x3333);
+            const u32 odd = byte_perm(0x020100ff, 0, eight >> 2 & 0x3333);
+            out.q[2 * i] = byte_perm(even, odd, 0x5140), out.q[2 * i + 1] = byte_perm(even, odd, 0x7362);
+        }
+        return out;
     }
 };
 
@@ -326,6 +382,83 @@ struct Q6_K : Blocks<256, 210, WITH_HALVES> {
     }
 };
 
+// unit, 32 grid indices, and for each group a half-word of their 4 × 3 high bits, a scale and a shift
+struct IQ1_S : Blocks<256, 50> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, index = load_pair(block + 2 + 4 * j), rest = load_u16(block + 34 + 2 * j);
+        Group out = uniform(load_half(block) * fmaf((int)(rest >> 12 & 7), 0.25f, 0.125f));
+        UNROLL for (int i = 0; i < 4; i++) {
+            select_shifted(out, i, IQ1_GRID[byte_perm(index, rest >> 3 * i & 7, 0x5540 + i)], rest >> 15);
+        }
+        return out;
+    }
+};
+
+// 32 grid indices, a nibble of 3 high bits and a shift for each, 4 half-words of 4 scales and a nibble of the unit
+struct IQ1_M : Blocks<256, 56, WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, index = load<1, 4>(block + 4 * j)[0], rest = load_u16(block + 32 + 2 * j);
+        Words<2> last = load<2, 8>(block + 48);
+        u32 nibbles = byte_perm(last[0], last[1], 0x7531) >> 4 & 15 * EACH;
+        float unit = half_to_float((u16)byte_perm(nibbles | nibbles >> 4, 0, 0x20));
+        u32 small = (j < 4 ? last[0] : last[1]) >> (j / 2 % 2 * 16 + j % 2 * 6);
+        Group out = uniform(0.f);
+        UNROLL for (int h = 0; h < 2; h++) out.scale[h] = unit * fmaf((int)(small >> 3 * h & 7), 0.25f, 0.125f);
+        UNROLL for (int i = 0; i < 4; i++) {
+            select_shifted(out, i, IQ1_GRID[byte_perm(index, rest >> 4 * i & 7, 0x5540 + i)], rest >> 4 * i & 8);
+        }
+        return out;
+    }
+};
+
+// unit, and for each group 4 grid indices and a word of 4 × 7 signs and a scale
+struct IQ2_XXS : Blocks<256, 66> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        Scaled<2> own(block + 8 * (g & 7));
+        Group out = iq2_scales(load_half(block), (own.w[1] >> 28) * 17);
+        UNROLL for (int i = 0; i < 4; i++) {
+            select_signed(out, i, IQ2_XXS_GRID[byte_perm(own.w[0], 0, 0x4440 + i)], even_signs(own.w[1] >> 7 * i));
+        }
+        return out;
+    }
+};
+
+// unit, 32 half-words of a 9-bit grid index and 7 signs, 16 scale nibbles
+struct IQ2_XS : Blocks<256, 74, WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        Scaled<2> own(block + 8 * (g & 7));
+        Group out = iq2_scales(load_half(block), block[66 + (g & 7)]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            const u32 both = own.w[i / 2] >> i % 2 * 16;
+            select_signed(out, i, IQ2_XS_GRID[both & 511], even_signs(both >> 9));
+        }
+        return out;
+    }
+};
+
+// unit, 32 grid indices, 256 signs, the indices' 32 × 2 high bits, 16 scale nibbles
+struct IQ2_S : Blocks<256, 82, WITH_HALVES> {
+    static DEVICE Group decode(const u8* blocks, int g) {
+        using namespace bits;
+        const u8* block = block_of(blocks, g);
+        u32 j = g & 7, index = load_pair(block + 2 + 4 * j), signs = load_pair(block + 34 + 4 * j);
+        u32 high = block[66 + j];
+        Group out = iq2_scales(load_half(block), block[74 + j]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            select_signed(out, i, IQ2_S_GRID[byte_perm(index, high >> 2 * i & 3, 0x5540 + i)], signs >> 8 * i);
+        }
+        return out;
+    }
+};
+
 // unit, 64 grid indices, and for each group a word of 4 × 7 signs and a scale
 struct IQ3_XXS : Blocks<256, 98> {
     static DEVICE Group decode(const u8* blocks, int g) {
@@ -368,6 +501,6 @@ struct IQ4_XS : Blocks<256, 136> {
         u32 j = g & 7;
         Words<2> head = load<2, 8>(block);
         int small = (head[1] >> 4 * j & 15) | (head[0] >> (12 + 2 * j) & 48);
-        return iq4_group(load<4, 8>(block + 8 + 16 * j).w, half_to_float((u16)head[0]) * (small - 32));
+        return look_up<IQ4_VALUES>(load<4, 8>(block + 8 + 16 * j).w, half_to_float((u16)head[0]) * (small - 32));
     }
 };

@@ -34,7 +34,7 @@ pub use delta::{DeltaInputs, DeltaRule};
 pub use device::{Device, Kernel, Options};
 #[cfg(feature = "emulator")]
 pub use emulator::Emulation;
-pub use experts::{Experts, ExpertsShape, Routing};
+pub use experts::{Experts, ExpertsShape, Routing, activation_type};
 pub use gemm::{Gemm, MatrixShape};
 pub use info::{Capabilities, Info, Memory, Resources};
 pub use launcher::{Columns, Epilogue, Kernels, Parts};

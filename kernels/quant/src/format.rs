@@ -5,27 +5,31 @@ macro_rules! formats {
         /// How a tensor's values are stored. A row is a whole number of blocks.
         #[allow(non_camel_case_types, missing_docs, reason = "the names are GGUF's own")]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum Format { $($name = $id,)* }
+        pub enum Format {
+            $($name = $id,)*
+            /// Whole numbers, for tables. No product takes them.
+            I32 = 26,
+        }
 
         impl Format {
-            /// Every format.
+            /// Every format of weights, which is all but [`Format::I32`].
             pub const ALL: &[Format] = &[$(Format::$name,)*];
 
             /// GGUF's name for it.
             pub const fn name(self) -> &'static str {
-                match self { $(Format::$name => stringify!($name),)* }
+                match self { $(Format::$name => stringify!($name),)* Format::I32 => "I32" }
             }
 
             /// Values in a block.
             #[inline]
             pub const fn block_len(self) -> usize {
-                match self { $(Format::$name => $len,)* }
+                match self { $(Format::$name => $len,)* Format::I32 => 1 }
             }
 
             /// Bytes in a block.
             #[inline]
             pub const fn block_bytes(self) -> usize {
-                match self { $(Format::$name => $bytes,)* }
+                match self { $(Format::$name => $bytes,)* Format::I32 => 4 }
             }
         }
     };
@@ -44,23 +48,30 @@ formats! {
     Q4_K = 12: 256 in 144,
     Q5_K = 13: 256 in 176,
     Q6_K = 14: 256 in 210,
+    IQ2_XXS = 16: 256 in 66,
+    IQ2_XS = 17: 256 in 74,
     IQ3_XXS = 18: 256 in 98,
+    IQ1_S = 19: 256 in 50,
     IQ4_NL = 20: 32 in 18,
     IQ3_S = 21: 256 in 110,
+    IQ2_S = 22: 256 in 82,
     IQ4_XS = 23: 256 in 136,
+    IQ1_M = 29: 256 in 56,
     BF16 = 30: 1 in 2,
+    MXFP4 = 39: 32 in 17,
+    Q2_0 = 42: 64 in 18,
 }
 
 impl Format {
     /// The format with this GGUF type id.
     pub fn from_id(id: u32) -> Option<Format> {
-        Format::ALL.iter().copied().find(|&format| format as u32 == id)
+        Format::ALL.iter().copied().chain([Format::I32]).find(|&format| format as u32 == id)
     }
 
     /// Whether values are stored as plain floats.
     #[inline]
     pub const fn is_float(self) -> bool {
-        self.block_len() == 1
+        matches!(self, Format::F32 | Format::F16 | Format::BF16)
     }
 
     /// Bytes that hold `len` values, a whole number of blocks.

@@ -2,6 +2,7 @@
 
 mod codec;
 mod format;
+pub mod grids;
 mod matrix;
 mod ops;
 pub mod random;
@@ -11,5 +12,5 @@ pub mod tables;
 pub use codec::encode_q8_0;
 pub use format::Format;
 pub use matrix::{Matrix, Stack};
-pub use ops::{Delta, Function, Heads, Mixing, Route};
+pub use ops::{Activation, Delta, Function, Heads, Mixing, Route};
 pub use reference::Check;

@@ -1,5 +1,7 @@
 //! Views of stored weights. They share the file's mapping and copy nothing.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::Format;
@@ -46,6 +48,8 @@ pub struct Stack {
     pub stride: usize,
     /// From the first matrix's first byte to the last one's last.
     pub data: Bytes,
+    /// For each matrix in turn, a value to add to each row's product.
+    pub biases: Option<Arc<[f32]>>,
 }
 
 impl Stack {
@@ -59,6 +63,12 @@ impl Stack {
     #[inline]
     pub fn matrix(&self, index: usize) -> &[u8] {
         &self.data[index * self.stride..][..self.matrix_bytes()]
+    }
+
+    /// The biases of one matrix.
+    #[inline]
+    pub fn bias(&self, index: usize) -> Option<&[f32]> {
+        self.biases.as_ref().map(|all| &all[index * self.rows..][..self.rows])
     }
 
     /// One matrix, as a view of its own.

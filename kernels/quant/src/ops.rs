@@ -9,6 +9,8 @@ pub enum Function {
     Silu,
     /// GELU by its tanh approximation.
     Gelu,
+    /// GELU by its sigmoid approximation, `x · σ(1.702 x)`.
+    QuickGelu,
     /// `ln(1 + eˣ)`.
     Softplus,
     /// The hyperbolic tangent.
@@ -17,7 +19,7 @@ pub enum Function {
 
 impl Function {
     /// Every function.
-    pub const ALL: [Function; 5] = [Self::Sigmoid, Self::Silu, Self::Gelu, Self::Softplus, Self::Tanh];
+    pub const ALL: [Function; 6] = [Self::Sigmoid, Self::Silu, Self::Gelu, Self::QuickGelu, Self::Softplus, Self::Tanh];
 
     /// Its value at `x`.
     pub fn of(self, x: f32) -> f32 {
@@ -26,9 +28,35 @@ impl Function {
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
             Self::Silu => x / (1.0 + (-x).exp()),
             Self::Gelu => 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+            Self::QuickGelu => x / (1.0 + (-1.702 * x).exp()),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
             Self::Tanh => x.tanh(),
         }) as f32
+    }
+}
+
+/// How an expert's gate and up become its hidden value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activation {
+    /// The function on the gate.
+    pub function: Function,
+    /// Holds the gate to at most this, and up to within ± this.
+    pub limit: Option<f32>,
+    /// Added to up, after the limit.
+    pub up_offset: f32,
+}
+
+impl Activation {
+    /// The hidden value.
+    pub fn of(self, gate: f32, up: f32) -> f32 {
+        let limit = self.limit.unwrap_or(f32::INFINITY);
+        self.function.of(gate.clamp(f32::NEG_INFINITY, limit)) * (up.clamp(-limit, limit) + self.up_offset)
+    }
+}
+
+impl From<Function> for Activation {
+    fn from(function: Function) -> Activation {
+        Activation { function, limit: None, up_offset: 0.0 }
     }
 }
 

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{Format, Matrix, Stack};
+use crate::{Activation, Format, Function, Matrix, Stack};
 
 /// Values that are uniform in −1 to 1.
 pub fn values(len: usize, seed: u64) -> Vec<f32> {
@@ -21,7 +21,7 @@ pub fn matrix(format: Format, rows: usize, cols: usize, seed: u64) -> Matrix {
     let deviation = (cols as f32).sqrt().recip();
     // Where the scale lies, the deviation at scale 1, and the second scale that centres the values.
     let (at, spread, centre) = match format {
-        Format::F32 | Format::F16 | Format::BF16 => (0, 1.0, None),
+        Format::F32 | Format::F16 | Format::BF16 | Format::I32 => (0, 1.0, None),
         Format::Q4_0 => (0, 4.6, None),
         Format::Q4_1 => (0, 4.6, Some(-7.5)),
         Format::Q5_0 => (0, 9.2, None),
@@ -32,6 +32,10 @@ pub fn matrix(format: Format, rows: usize, cols: usize, seed: u64) -> Matrix {
         Format::Q4_K => (0, 260.0, Some(7.5)),
         Format::Q5_K => (0, 530.0, Some(15.5)),
         Format::Q6_K => (208, 1370.0, None),
+        Format::Q2_0 => (0, 1.2, None),
+        Format::MXFP4 => (0, 5.9, None),
+        Format::IQ1_S | Format::IQ1_M => (0, 7.3, None),
+        Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S => (0, 54.0, None),
         Format::IQ3_XXS => (0, 155.0, None),
         Format::IQ3_S => (0, 148.0, None),
         Format::IQ4_NL => (0, 68.0, None),
@@ -43,6 +47,11 @@ pub fn matrix(format: Format, rows: usize, cols: usize, seed: u64) -> Matrix {
         match format {
             Format::F32 => block.copy_from_slice(&scale.to_le_bytes()),
             Format::BF16 => block.copy_from_slice(&bf16::from_f32(scale).to_le_bytes()),
+            Format::MXFP4 => block[0] = (scale.log2().round() + 128.0) as u8,
+            Format::IQ1_M => {
+                let nibble = |n: usize| (f16::from_f32(scale).to_bits() >> (4 * n) << 4) as u8;
+                (0..4).for_each(|n| block[49 + 2 * n] = block[49 + 2 * n] & 15 | nibble(n));
+            }
             _ => block[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes()),
         }
         if let Some(centre) = centre {
@@ -55,5 +64,13 @@ pub fn matrix(format: Format, rows: usize, cols: usize, seed: u64) -> Matrix {
 /// `count` such matrices.
 pub fn stack(format: Format, count: usize, rows: usize, cols: usize, seed: u64) -> Stack {
     let data = matrix(format, count * rows, cols, seed).data;
-    Stack { format, cols, rows, count, stride: rows * format.bytes(cols), data }
+    Stack { format, cols, rows, count, stride: rows * format.bytes(cols), data, biases: None }
 }
+
+/// The same stack with biases about as large as its products.
+pub fn biased(stack: Stack, seed: u64) -> Stack {
+    Stack { biases: Some(values(stack.count * stack.rows, seed).into()), ..stack }
+}
+
+/// An activation with every option, whose limit holds many of such products back.
+pub const LIMITED: Activation = Activation { function: Function::QuickGelu, limit: Some(0.75), up_offset: 1.0 };

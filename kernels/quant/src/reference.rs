@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use crate::{Delta, Function, Heads, Matrix, Mixing, Route, Stack};
+use crate::{Activation, Delta, Heads, Matrix, Mixing, Route, Stack};
 
 /// How a kernel's output compares with the reference.
 #[derive(Clone, Debug)]
@@ -158,14 +158,19 @@ pub fn route(rank: &[f32], weights: &[f32], count: usize, used: usize, mixing: M
     routes
 }
 
-/// Each token's sum of `factor · down · (activation(gate · x) ⊙ up · x)` over its routes.
-pub fn experts([gate, up, down]: [&Stack; 3], activation: Function, x: &[f32], routes: &[Route]) -> Vec<f32> {
+/// Each token's sum of `factor · down · activation(gate · x, up · x)` over its routes.
+pub fn experts([gate, up, down]: [&Stack; 3], activation: Activation, x: &[f32], routes: &[Route]) -> Vec<f32> {
     let mut out = vec![0.0; x.len() / gate.cols * down.rows];
     for route in routes {
         let (token, expert) = (route.token as usize, route.expert as usize);
-        let [gate, up] = [gate, up].map(|stack| product(&stack.get(expert), &x[token * gate.cols..][..gate.cols]));
-        let hidden: Vec<_> = gate.iter().zip(up).map(|(&gate, up)| activation.of(gate) * up).collect();
-        for (out, value) in out[token * down.rows..].iter_mut().zip(product(&down.get(expert), &hidden)) {
+        let apply = |stack: &Stack, x: &[f32]| {
+            let mut row = product(&stack.get(expert), x);
+            row.iter_mut().zip(stack.bias(expert).unwrap_or(&[])).for_each(|(value, bias)| *value += bias);
+            row
+        };
+        let [gate, up] = [gate, up].map(|stack| apply(stack, &x[token * gate.cols..][..gate.cols]));
+        let hidden: Vec<_> = gate.iter().zip(up).map(|(&gate, up)| activation.of(gate, up)).collect();
+        for (out, value) in out[token * down.rows..].iter_mut().zip(apply(down, &hidden)) {
             *out += route.factor * value;
         }
     }

@@ -3,7 +3,10 @@
 /// The value of each 4-bit code in IQ4_NL and IQ4_XS.
 pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// The eight signs (a set bit is negative) for IQ3_XXS's seven stored ones: the last makes their number even.
+/// Twice the value of each code in MXFP4, a float with 2 bits of exponent and 1 of mantissa.
+pub const MXFP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// The eight signs (a set bit is negative) for seven stored ones: the last makes their number even.
 pub const fn even_signs(seven: u8) -> u8 {
     seven | ((seven.count_ones() as u8) << 7)
 }

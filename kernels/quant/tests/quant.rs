@@ -1,4 +1,4 @@
-//! The decoders against PyPI's `gguf`, and the tools that other crates' checks stand on.
+//! The decoders against PyPI's `gguf` and llama.cpp, and the tools that other crates' checks stand on.
 
 use hearth_quant::{Check, Format, encode_q8_0, random};
 
@@ -47,4 +47,11 @@ fn the_comparison_sees_each_kind_of_fault() {
     for wrong in [&[1.0][..], &[1.0, f32::NAN], &[1.1, 2.0], &[2.0, 4.0], &[0.0, 0.0]] {
         assert!(!passes(wrong), "{wrong:?}");
     }
+}
+
+#[test]
+fn tables_of_integers_are_read_exactly() {
+    let mut values = [0.0; 3];
+    Format::from_id(26).unwrap().decode(bytemuck::bytes_of(&[0, -7, 129_279]), &mut values);
+    assert_eq!(values, [0.0, -7.0, 129_279.0]);
 }

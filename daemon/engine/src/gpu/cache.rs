@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hearth_gpu::Event;
-use hearth_quant::{Function, Stack};
+use hearth_quant::{Activation, Stack};
 
 use super::arena::{ALIGN, Arena, Lease};
 use super::dense::Dense;
+use super::frame::Operand;
 use super::link::Link;
 use super::slots::{Expert, Slots};
 use crate::plan::{Plan, Step};
@@ -22,7 +23,9 @@ pub struct Layer {
     pub offsets: [usize; 3],
     pub slot_bytes: usize,
     pub used: usize,
-    pub activation: Function,
+    pub activation: Activation,
+    /// Their biases on the card, where they have any.
+    pub biases: Option<[Operand; 3]>,
     /// The index of its first expert among those of all layers.
     pub first: Expert,
     /// The offset of its `Directory` in the dense allocation.
@@ -40,7 +43,9 @@ impl Layer {
                 end = offset + stack.matrix_bytes();
                 offset
             });
+            let biases = stacks.iter().flat_map(|stack| &stack.biases).map(|biases| dense.place_vector(biases));
             let mut layer = Layer {
+                biases: Vec::from_iter(biases).try_into().ok(),
                 stacks,
                 offsets,
                 slot_bytes: (end + 16).next_multiple_of(ALIGN),

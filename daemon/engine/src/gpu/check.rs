@@ -82,7 +82,12 @@ fn experts(format: Format) -> Plan {
     let [gate, up] = [3, 4].map(|seed| random::stack(format, count, hidden, WIDTH, seed));
     let down = random::stack(format, count, WIDTH, hidden, 5);
     let end = End { value: row(Term::Binary { a: Box::new(row(Term::Result)), b: input(), op: Binary::Add }), out: 1 };
-    let (used, mixing, activation) = (3, Mixing::Softmax, Function::Silu);
+    let (used, mixing) = (3, Mixing::Softmax);
+    let biased = |(stack, seed)| random::biased(stack, seed);
+    let (activation, [gate, up, down]) = match format {
+        Format::Q8_0 | Format::MXFP4 => (random::LIMITED, [(gate, 6), (up, 7), (down, 8)].map(biased)),
+        _ => (Function::Silu.into(), [gate, up, down]),
+    };
     plan(
         Step::Experts(Experts { x: normed(WIDTH), rank, weights: rank, used, mixing, activation, gate, up, down, end }),
         WIDTH,

@@ -112,7 +112,7 @@ impl Writer<'_, '_> {
             tiles[0].prefetch &= super::knob("DOWN_PREFETCH", 1.0) > 0.0;
             let inputs = if tiles[0].same_as(&tiles[1]) { &tiles[..1] } else { &tiles[..] };
             let mut shared = tiles.iter().map(|tile| tile.stream_bytes(1)).chain(inputs.iter().map(|tile| tile.input_bytes(1))).sum::<usize>();
-            shared += floats(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 64;
+            shared += floats(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 80;
             let aside = aside.map(|(x, matrix, _)| {
                 let tile = RowTile::new(info, shape_of(matrix), matrix.rows.div_ceil(blocks), warps / 2, true)?.lean();
                 shared += tile.stream_bytes(1) + tile.input_bytes(1) + floats(x.norms());
@@ -129,11 +129,14 @@ impl Writer<'_, '_> {
         let launch = move |warps, shared| Launch::new([blocks, 1, 1], 32 * warps).shared(shared).dependent();
 
         let choose = |[a, b, c]: [usize; 3]| format!("(int i) {{ return i == 0 ? {a} : i == 1 ? {b} : {c}; }}");
+        let (activation, biases) = (hearth_gpu::activation_type(*activation), layer.biases);
+        let biased = biases.is_some();
         let shape = format!(
             "struct Shape {{
     enum : int {{ WIDTH = {width}, HIDDEN = {hidden}, COUNT = {count}, USED = {used}, SAME_FORMAT = {}, LATE = {} }};
     static constexpr Mixing MIXING = Mixing::{mixing:?};
-    static constexpr Function ACTIVATION = Function::{activation:?};
+    static constexpr bool BIASED = {biased};
+    using Activate = {activation};
     struct Gate {gate_tile};\n    struct Up {up_tile};\n    struct Down {down_tile};
     static DEVICE u64 offset{}\n    static DEVICE u64 stride{}\n}};",
             gate_tile.same_as(&up_tile),
@@ -157,8 +160,9 @@ impl Writer<'_, '_> {
         let mut kernel = |name: &str, warps: usize, call: &dyn Fn(&mut Code, &str) -> String| {
             let mut code = self.code();
             code.define(&shape);
-            let io = exchange.map(|(kind, operand)| format!("({kind}*){}", code.argument(operand))).join(", ");
-            let body = call(&mut code, &format!("Exchange{{{io}}}"));
+            let io = exchange.into_iter().chain(biases.into_iter().flatten().map(|biases| ("const float", biases)));
+            let io: Vec<_> = io.map(|(kind, operand)| format!("({kind}*){}", code.argument(operand))).collect();
+            let body = call(&mut code, &format!("Exchange{{{}}}", io.join(", ")));
             let kernel = code.kernel(name, "few_experts.cuh", &bounds(warps), &body);
             self.fused(kernel)
         };

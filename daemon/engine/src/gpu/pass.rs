@@ -62,6 +62,7 @@ impl Writer<'_, '_> {
             hidden: step.gate.rows,
             mixing: step.mixing,
             activation: step.activation,
+            biased: step.gate.biases.is_some(),
             formats: [step.gate.format, step.up.format, step.down.format],
             offsets: self.all.layers[self.layer].offsets,
             rank: self.columns(step.rank),
@@ -170,7 +171,8 @@ impl PassExperts {
         staging: Option<&mut Staging>,
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
-        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch };
+        let biases = cache.layers[self.layer].biases.map_or([0; 3], |biases| biases.map(|biases| frame.get(biases)));
+        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases };
         let multiply = |table: u64| Ok(self.experts.multiply(frame.stream, &routing, table, x, pairs)?);
         let rows = Launch::new([frame.tokens, 1, 1], ROW_THREADS);
         let (layer, mut absent) = (&cache.layers[self.layer], cache.absent(self.layer));

@@ -157,6 +157,10 @@ impl<'a> Checked<'a> {
                 let (hidden, count, used) = (shapes[0][1], inputs[1], with.used);
                 let needed = [[width, hidden, count], [width, hidden, count], [hidden, width, count]];
                 ensure!(shapes == needed, "gate, up and down have the shapes {shapes:?} and need {needed:?}");
+                for (bias, rows) in with.biases.iter().flat_map(|biases| biases.iter().zip([hidden, hidden, width])) {
+                    sized(&Some(bias.clone()), &[rows * count])?;
+                }
+                ensure!(with.limit.is_none_or(|limit| limit > 0.0), "the experts' limit is not above zero");
                 ensure!(inputs[2] == count, "{count} experts have {} weights", inputs[2]);
                 let allowed = count <= MOST_EXPERTS && (1..=count.min(MOST_USED)).contains(&used);
                 ensure!(allowed, "it uses {used} of {count} experts; the limits are {MOST_USED} and {MOST_EXPERTS}");
@@ -173,7 +177,9 @@ fn weights_of(op: &Op) -> Vec<&Weight> {
         Op::RmsNorm { weight, .. } => weight.iter().collect(),
         Op::Rope { with, .. } => with.divisors.iter().collect(),
         Op::Attention { with, .. } => with.sinks.iter().collect(),
-        Op::Experts { with, .. } => vec![&with.gate, &with.up, &with.down],
+        Op::Experts { with, .. } => {
+            [&with.gate, &with.up, &with.down].into_iter().chain(with.biases.as_deref().into_iter().flatten()).collect()
+        }
         Op::Slice { .. } | Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. } => vec![],
         Op::DeltaRule { .. } => vec![],
     }

@@ -5,7 +5,7 @@
 //! 3. Products with one input share a step.
 
 use hearth_plugin::{Id, Op, Weight};
-use hearth_quant::{Function, Mixing};
+use hearth_quant::{Activation, Function, Mixing};
 
 use super::check::{Checked, Invalid};
 use super::{Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Plan, Step, Term, Vector, View, weights};
@@ -98,10 +98,14 @@ impl Planner<'_> {
                 x: self.expr(*x)?,
                 used: with.used,
                 mixing: mixing(with.mixing),
-                activation: function(with.activation),
-                gate: weights::stack(file, &with.gate)?,
-                up: weights::stack(file, &with.up)?,
-                down: weights::stack(file, &with.down)?,
+                activation: Activation {
+                    function: function(with.activation),
+                    limit: with.limit,
+                    up_offset: with.up_offset.unwrap_or(0.0),
+                },
+                gate: weights::experts(file, with, 0)?,
+                up: weights::experts(file, with, 1)?,
+                down: weights::experts(file, with, 2)?,
                 end: self.end(id),
             }),
             _ => return self.add_row_op(id),
@@ -252,6 +256,7 @@ fn function(function: hearth_plugin::Function) -> Function {
         hearth_plugin::Function::Sigmoid => Function::Sigmoid,
         hearth_plugin::Function::Silu => Function::Silu,
         hearth_plugin::Function::Gelu => Function::Gelu,
+        hearth_plugin::Function::QuickGelu => Function::QuickGelu,
         hearth_plugin::Function::Softplus => Function::Softplus,
         hearth_plugin::Function::Tanh => Function::Tanh,
     }

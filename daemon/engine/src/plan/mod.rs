@@ -14,7 +14,7 @@ use std::ops::RangeInclusive;
 pub use check::{Checked, Invalid};
 pub use cost::Cost;
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
-use hearth_quant::{Function, Matrix, Mixing, Stack};
+use hearth_quant::{Activation, Matrix, Mixing, Stack};
 
 /// A stretch of a model that takes one row per token and gives one.
 pub struct Plan {
@@ -105,7 +105,7 @@ pub struct Experts {
     pub weights: View,
     pub used: usize,
     pub mixing: Mixing,
-    pub activation: Function,
+    pub activation: Activation,
     pub gate: Stack,
     pub up: Stack,
     pub down: Stack,

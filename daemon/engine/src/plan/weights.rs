@@ -1,8 +1,8 @@
 //! Finds the weights that a graph names in the file.
 
 use hearth_models::{Gguf, Tensor};
-use hearth_plugin::Weight;
-use hearth_quant::{Matrix, Stack};
+use hearth_plugin::{Experts, Weight};
+use hearth_quant::{Format, Matrix, Stack};
 
 use super::Vector;
 
@@ -15,6 +15,22 @@ fn tensor<'a>(file: &'a Gguf, weight: &Weight) -> Result<&'a Tensor, String> {
 
 /// The weight as one matrix for each expert.
 pub fn stack(file: &Gguf, weight: &Weight) -> Result<Stack, String> {
+    match rows(file, weight)? {
+        Stack { format: Format::I32, .. } => {
+            Err(format!("{:?} holds integers, where weights are needed", weight.tensor))
+        }
+        stack => Ok(stack),
+    }
+}
+
+/// The experts' gate, up or down, by its place among those three, with its biases.
+pub fn experts(file: &Gguf, with: &Experts, place: usize) -> Result<Stack, String> {
+    let biases = with.biases.as_ref().map(|biases| vector(file, &biases[place])).transpose()?;
+    Ok(Stack { biases, ..stack(file, [&with.gate, &with.up, &with.down][place])? })
+}
+
+/// The weight's rows in any format. Those of a table of integers decode exactly up to 2²⁴.
+pub fn rows(file: &Gguf, weight: &Weight) -> Result<Stack, String> {
     let Tensor { format, shape, data, .. } = tensor(file, weight)?;
     let size = |axis: usize| shape.get(axis).copied().unwrap_or(1);
     let (cols, all_rows, count) = (size(0), size(1), shape.iter().skip(2).product());
@@ -24,7 +40,7 @@ pub fn stack(file: &Gguf, weight: &Weight) -> Result<Stack, String> {
     }
     let (row, stride) = (format.bytes(cols), format.bytes(cols) * all_rows);
     let data = data.slice(rows.start * row..(count - 1) * stride + rows.end * row);
-    Ok(Stack { format: *format, cols, rows: rows.len(), count, stride, data })
+    Ok(Stack { format: *format, cols, rows: rows.len(), count, stride, data, biases: None })
 }
 
 /// The weight as one matrix.
@@ -37,7 +53,7 @@ pub fn matrix(file: &Gguf, weight: &Weight) -> Result<Matrix, String> {
 
 /// The number of values in a weight that is small enough for [`vector`].
 pub fn len(file: &Gguf, weight: &Weight) -> Result<usize, String> {
-    let Stack { cols, rows, count, .. } = stack(file, weight)?;
+    let Stack { cols, rows, count, .. } = rows(file, weight)?;
     match cols * rows * count {
         len @ ..=LARGEST_VECTOR => Ok(len),
         len => Err(format!("{:?} has {len} values, and a vector may have {LARGEST_VECTOR}", weight.tensor)),
@@ -46,7 +62,7 @@ pub fn len(file: &Gguf, weight: &Weight) -> Result<usize, String> {
 
 /// All values of the weight.
 pub fn vector(file: &Gguf, weight: &Weight) -> Result<Vector, String> {
-    let (stack, mut values) = (stack(file, weight)?, vec![0.0; len(file, weight)?]);
+    let (stack, mut values) = (rows(file, weight)?, vec![0.0; len(file, weight)?]);
     for (index, part) in values.chunks_mut(stack.cols * stack.rows).enumerate() {
         stack.format.decode(stack.matrix(index), part);
     }

@@ -172,14 +172,10 @@ impl<'f> Reader<'f> {
 fn unknown_format(id: u32) -> String {
     // The other types of the GGUF specification that published models use.
     let name = match id {
-        16 => " (IQ2_XXS)",
-        17 => " (IQ2_XS)",
-        19 => " (IQ1_S)",
-        22 => " (IQ2_S)",
-        29 => " (IQ1_M)",
         34 => " (TQ1_0)",
         35 => " (TQ2_0)",
-        39 => " (MXFP4)",
+        40 => " (NVFP4)",
+        41 => " (Q1_0)",
         _ => "",
     };
     let known: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();

@@ -101,7 +101,7 @@ fn damage_is_named() {
         (last, &[9], "9 dimensions"),
         (last + 4, huge, "is impossible for F32"),
         (last + 4, &[0], "shape [0] is impossible"),
-        (last + 12, &[39], r#"tensor "last": quant type 39 (MXFP4)"#),
+        (last + 12, &[40], r#"tensor "last": quant type 40 (NVFP4)"#),
         (last + 16, huge, "ends past the end"),
         (last + 16, &[32], "overlaps"),
     ];

@@ -5,10 +5,11 @@
 
 use bytemuck::pod_read_unaligned;
 use hearth_quant::Format;
-use hearth_quant::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_VALUES};
+use hearth_quant::grids::{IQ1_GRID, IQ2_MAGNITUDES, IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID};
+use hearth_quant::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_VALUES, MXFP4_VALUES};
 
 use super::input::SPAN;
-use crate::simd::{Codebook, Integers, four};
+use crate::simd::{Codebook, Grid, Integers, four};
 
 /// One group in each lane. A value is `scale · code − min`, or without minima `scale · (code − 2^(BITS − 1))`.
 #[derive(Clone, Copy)]
@@ -100,7 +101,7 @@ macro_rules! decoders {
         pub fn kernel<V: Integers>(format: Format) -> super::Kernel {
             match format {
                 $(Format::$name => super::quantized::<V, $name>,)*
-                Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no blocks"),
+                Format::F32 | Format::F16 | Format::BF16 | Format::I32 => unreachable!("it has no blocks"),
             }
         }
     };
@@ -145,16 +146,58 @@ decoders! {
         let scales = span.byte::<V>(192, |g| g).shift_left(V::int(24)).shift_right_signed(V::int(24));
         centred(span.joined([0, 4, 64], [128, 2, 32]), span.scaled(208, scales))
     }
+    Q2_0: Coded<2, 4, false>, |span| {
+        let scales = span.quads::<V>(|quad| 18 * quad).shuffle_lanes([0; 4]).halves_to_floats();
+        centred(levels(span.quads(|quad| 18 * quad + 2), [7, 8, 9, 10]), scales)
+    }
+    MXFP4: Coded<2, 5, false>, |span| {
+        // The least exponent becomes zero instead of 2⁻¹²⁸.
+        let scales = span.heads::<V>()[0].and(V::int(255)).shift_left(V::int(23)).mul(V::splat(0.5));
+        centred(non_linear(span.nibbles(1), &MXFP4_VALUES, 16), scales)
+    }
+    IQ1_S: Coded<2, 5, false>, |span| {
+        let rest = span.short::<V>(34, |g| g / 2);
+        let entries = span.grid_codes(2, rest.shift_right(span.each(|g| g % 2 * 6)), 3, 3).look_up_halves(&IQ1);
+        let scales = odd_eighths(rest.shift_right(V::int(12)).and(V::int(7)));
+        centred(shifted(entries, rest, [15, 15], 16), scales.mul(V::splat_f16(span.bytes)))
+    }
+    IQ1_M: Coded<1, 6, false>, |span| {
+        let rest = span.byte::<V>(32, |g| g);
+        let entries = span.grid_codes(0, rest, 3, 4).look_up_halves(&IQ1);
+        let scales = span.short::<V>(48, |g| g / 4).shift_right(span.each(|g| g % 4 * 3)).and(V::int(7));
+        // The product gathers the highest nibble of each of four shorts at its top.
+        let nibbles = pod_read_unaligned::<u64>(&span.bytes[48..]) >> 12 & 0x000f_000f_000f_000f;
+        let unit = V::splat_f16(&nibbles.wrapping_mul(0x0001_0010_0100_1000).to_le_bytes()[6..]);
+        centred(shifted(entries, rest, [3, 7], 32), odd_eighths(scales).mul(unit))
+    }
+    IQ2_XXS: Coded<2, 7, false>, |span| {
+        static GRID: Grid<256> = Grid::new(IQ2_XXS_GRID);
+        let both = span.quads::<V>(|quad| 16 * quad + 2);
+        let codes = both.shuffle(span.each(|g| 0x8001_8000 + [0, 2, 8, 10][g % 4] * 0x0001_0001));
+        let word = both.shuffle_lanes([1, 1, 3, 3]);
+        let signs = word.shift_right(span.each(|g| g % 2 * 14));
+        let signs = even_signs(signs, signs.shift_left(V::int(1)));
+        span.iq2(codes.look_up_halves(&GRID), signs, word.shift_right(V::int(28)))
+    }
+    IQ2_XS: Coded<1, 7, false>, |span| {
+        static GRID: Grid<512> = Grid::new(IQ2_XS_GRID);
+        let both = span.quads::<V>(|quad| 16 * quad + 2);
+        let signs = even_signs(both.shift_right(V::int(9)), both.shift_right(V::int(17)));
+        span.iq2(both.and(V::int(0x01ff_01ff)).look_up_halves(&GRID), signs, span.small(66, 4, 1, 1))
+    }
+    IQ2_S: Coded<1, 7, false>, |span| {
+        static GRID: Grid<1024> = Grid::new(IQ2_S_GRID);
+        let entries = span.grid_codes::<V>(2, span.small(66, 4, 1, 1), 2, 2).look_up_halves(&GRID);
+        span.iq2(entries, span.word::<V>(34).shift_right(span.each(|g| g % 2 * 16)), span.small(74, 4, 1, 1))
+    }
     IQ3_XXS: Coded<2, 7, false>, |span| {
         static BOOK: Codebook<256> = Codebook::new(IQ3_XXS_GRID);
-        const ODD: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
         let word = span.word::<V>(66);
         let signs = word.shift_right(span.each(|g| g % 2 * 14));
-        let signs = signs.and(V::int(0x7f)).or(signs.shift_left(V::int(1)).and(V::int(0x7f00)));
-        let eighths = V::quads(&ODD, |_| 0).shuffle(signs.xor(signs.shift_right(V::int(4))).and(bytes_of(15)));
         let magnitudes = V::look_up(&BOOK, &span.bytes[2 + 4 * span.first..], &[]);
         let scales = word.shift_right(V::int(28)).ints_to_floats().fma(V::splat(0.5), V::splat(0.25));
-        centred(with_signs(magnitudes, signs.or(eighths), 64), scales.mul(V::splat_f16(span.bytes)))
+        let signs = even_signs(signs, signs.shift_left(V::int(1)));
+        centred(with_signs(magnitudes, signs, 64), scales.mul(V::splat_f16(span.bytes)))
     }
     IQ3_S: Coded<2, 5, false>, |span| {
         static BOOK: Codebook<512> = Codebook::new(IQ3_S_GRID);
@@ -164,13 +207,15 @@ decoders! {
         centred(with_signs(magnitudes, signs, 16), span.scaled(0, scales))
     }
     IQ4_NL: Coded<2, 8, false>, |span| {
-        centred(non_linear(span.nibbles(2)), span.heads::<V>()[0].halves_to_floats())
+        centred(non_linear(span.nibbles(2), &IQ4_VALUES, 128), span.heads::<V>()[0].halves_to_floats())
     }
     IQ4_XS: Coded<2, 8, false>, |span| {
         let scales = span.small::<V>(4, 4, 1, 2).or(span.small::<V>(2, 2, 1, 2).shift_left(V::int(4)));
-        centred(non_linear(span.codes(8, 4, 16)), span.scaled(0, minus(scales, 32)))
+        centred(non_linear(span.codes(8, 4, 16), &IQ4_VALUES, 128), span.scaled(0, minus(scales, 32)))
     }
 }
+
+static IQ1: Grid<2048> = Grid::new(IQ1_GRID);
 
 /// Reads a field of a span for each lane's group. Once inlined, all its offsets and masks are constants.
 #[derive(Clone, Copy)]
@@ -226,10 +271,40 @@ impl Reader<'_> {
         V::quads(self.bytes, |_| start).shuffle(self.each(|g| 0x8080_8000 + at - start + index(g)))
     }
 
+    /// One of the eight `u16` from `at` on.
+    #[inline(always)]
+    fn short<V: Integers>(self, at: usize, index: impl Fn(usize) -> usize) -> V {
+        let start = at.min(self.bytes.len() - 16);
+        V::quads(self.bytes, |_| start).shuffle(self.each(|g| 0x8080_0100 + (at - start + 2 * index(g)) * 0x0101))
+    }
+
+    /// 16 bytes for each four groups.
+    #[inline(always)]
+    fn quads<V: Integers>(self, offset: impl Fn(usize) -> usize) -> V {
+        V::quads(self.bytes, |quad| offset(self.first / 4 + quad))
+    }
+
+    /// A group's two grid codes, in the halves of its lane. Their low bytes lie from `at` on, and their `width` high
+    /// bits in `high`, `apart` bits from each other.
+    #[inline(always)]
+    fn grid_codes<V: Integers>(self, at: usize, high: V, width: u32, apart: u32) -> V {
+        let low = self.quads::<V>(|quad| at + quad / 2 * 16).shuffle(self.each(|g| 0x8001_8000 + g % 8 * 0x0002_0002));
+        let mask = (1 << width) - 1;
+        let first = high.shift_left(V::int(8)).and(V::int(mask << 8));
+        low.or(first).or(high.shift_left(V::int(24 - apart)).and(V::int(mask << 24)))
+    }
+
+    /// A 2-bit i-quant from its two entries, 16 signs and 4-bit scale.
+    #[inline(always)]
+    fn iq2<V: Integers>(self, entries: V, signs: V, scales: V) -> Groups<V> {
+        let [a, b, c] = IQ2_MAGNITUDES;
+        centred(with_signs(levels(entries, [a, b, c, 0]), signs, 64), odd_eighths(scales).mul(V::splat_f16(self.bytes)))
+    }
+
     /// One word for each two groups.
     #[inline(always)]
     fn word<V: Integers>(self, at: usize) -> V {
-        let words = V::quads(self.bytes, |quad| at + (self.first + 4 * quad) / 8 * 16);
+        let words = self.quads::<V>(|quad| at + quad / 2 * 16);
         words.shuffle(self.each(|g| 0x0302_0100 + g / 2 % 4 * 0x0404_0404))
     }
 
@@ -312,7 +387,44 @@ fn with_signs<V: Integers>(magnitudes: [V; 4], signs: V, offset: u32) -> [V; 4] 
 }
 
 #[inline(always)]
-fn non_linear<V: Integers>(codes: [V; 4]) -> [V; 4] {
-    let values = V::quads(bytemuck::bytes_of(&IQ4_VALUES), |_| 0).xor(bytes_of(128));
+fn non_linear<V: Integers>(codes: [V; 4], values: &[i8; 16], offset: u32) -> [V; 4] {
+    let values = V::quads(bytemuck::bytes_of(values), |_| 0).add_bytes(bytes_of(offset));
     four!(|j| values.shuffle(codes[j]))
+}
+
+/// `(2 · ints + 1) / 8`.
+#[inline(always)]
+fn odd_eighths<V: Integers>(ints: V) -> V {
+    ints.ints_to_floats().fma(V::splat(0.25), V::splat(0.125))
+}
+
+/// 16 signs, from seven in `first`'s lowest byte and seven in `second`'s next. Each eighth makes their number even.
+#[inline(always)]
+fn even_signs<V: Integers>(first: V, second: V) -> V {
+    const ODD: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
+    let signs = first.and(V::int(0x7f)).or(second.and(V::int(0x7f00)));
+    signs.or(V::quads(&ODD, |_| 0).shuffle(signs.xor(signs.shift_right(V::int(4))).and(bytes_of(15))))
+}
+
+/// The `values` of each lane's 16 levels of two bits.
+#[inline(always)]
+fn levels<V: Integers>(packed: V, [a, b, c, d]: [u8; 4]) -> [V; 4] {
+    // Each nibble gets a byte, of which a level keeps its own two bits, where they are.
+    let table = V::quads(&[a, b, c, d, b, 0, 0, 0, c, 0, 0, 0, d, 0, 0, 0], |_| 0);
+    let bytes = [packed.and(V::int(0x00ff_00ff)), packed.shift_right(V::int(8)).and(V::int(0x00ff_00ff))];
+    four!(|j| {
+        let nibbles = bytes[j % 2].or(bytes[j % 2].shift_left(V::int(4)));
+        let spread = nibbles.shuffle(V::ints(|lane| 0x0101_0000 + (lane % 4 * 4 + j / 2 * 2) as u32 * 0x0101_0101));
+        table.shuffle(spread.and(V::int(0x0c03_0c03)))
+    })
+}
+
+/// The 1-bit i-quants in eighths: −8, 0 or 8, less one where an entry's bit of `flags` is set and plus one elsewhere.
+#[inline(always)]
+fn shifted<V: Integers>(entries: V, flags: V, bits: [u32; 2], offset: u8) -> [V; 4] {
+    let raised = levels(entries, [offset - 7, offset + 1, offset + 9, 0]);
+    four!(|j| {
+        let set = flags.shift_left(V::int(31 - bits[j / 2])).shift_right_signed(V::int(31));
+        raised[j].sub_bytes(set.and(bytes_of(2)))
+    })
 }

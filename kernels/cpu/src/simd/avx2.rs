@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::pod_read_unaligned;
 
-use super::{Codebook, Integers, MAX_LANES, Vector, four};
+use super::{Codebook, Grid, Integers, MAX_LANES, Vector, four};
 
 #[derive(Clone, Copy)]
 pub struct Avx2<const VNNI: bool>(__m256);
@@ -172,5 +172,24 @@ impl<const VNNI: bool> Integers for Avx2<VNNI> {
             book.entries[usize::from(codes[at]) | ninth << 8]
         };
         four!(|code| Self::ints(|lane| entry(4 * lane + code)))
+    }
+
+    #[inline(always)]
+    fn look_up_halves<const N: usize>(self, grid: &Grid<N>) -> Self {
+        let mut stored = [0.0; 8];
+        self.store(&mut stored);
+        let indices: &[u16; 16] = bytemuck::cast_ref(std::hint::black_box(&stored));
+        macro_rules! entries {
+            ($half:literal, $($lane:literal)*) => {{
+                let mut all = _mm256_undefined_si256();
+                $(
+                    let entry = Self::int(grid.doubled[usize::from(indices[2 * $lane + $half]) % N]);
+                    all = _mm256_blend_epi32::<{ 1 << $lane }>(all, opaque(entry.bits()));
+                )*
+                all
+            }};
+        }
+        // SAFETY: the type is used only where `detected` holds.
+        unsafe { Self::of(_mm256_blend_epi16::<0xaa>(entries!(0, 0 1 2 3 4 5 6 7), entries!(1, 0 1 2 3 4 5 6 7))) }
     }
 }

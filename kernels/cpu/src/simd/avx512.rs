@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::pod_read_unaligned;
 
-use super::{Codebook, Integers, MAX_LANES, Vector, four, runs_by_quads};
+use super::{Codebook, Grid, Integers, MAX_LANES, Vector, four, runs_by_quads};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(__m512);
@@ -165,5 +165,25 @@ impl Integers for Avx512 {
                 Self::of(_mm512_permutexvar_epi8(indices, magnitudes))
             })
         }
+    }
+
+    /// A permutation reaches 64 entries, and each higher bit of the index chooses between two of those before.
+    #[inline(always)]
+    fn look_up_halves<const N: usize>(self, grid: &Grid<N>) -> Self {
+        let entries: &[u8] = bytemuck::cast_slice(&grid.entries);
+        macro_rules! find {
+            ($first:expr,) => {{
+                let part = &entries[2 * ($first % N)..];
+                let (low, high) = (Self::load_bytes(part), Self::load_bytes(&part[64..]));
+                _mm512_permutex2var_epi16(low.bits(), self.bits(), high.bits())
+            }};
+            ($first:expr, $bit:literal $($lower:literal)*) => {{
+                let low = find!($first, $($lower)*);
+                let has = _mm512_test_epi16_mask(self.bits(), _mm512_set1_epi16($bit));
+                if N > $bit { _mm512_mask_blend_epi16(has, low, find!($first + $bit, $($lower)*)) } else { low }
+            }};
+        }
+        // SAFETY: the type is used only where `detected` holds.
+        unsafe { Self::of(find!(0, 1024 512 256 128 64)) }
     }
 }

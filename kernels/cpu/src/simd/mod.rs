@@ -204,6 +204,8 @@ pub trait Integers: Vector {
     /// In vector `j`, lane `l` holds the codebook's entry for byte `4l + j` of `codes`. A codebook of 512 entries
     /// takes the ninth bit from bit `4l + j` of `ninth`.
     fn look_up<const N: usize>(book: &Codebook<N>, codes: &[u8], ninth: &[u8]) -> [Self; 4];
+    /// Replaces each half of each lane, which is less than `N`, by that entry of the grid.
+    fn look_up_halves<const N: usize>(self, grid: &Grid<N>) -> Self;
 
     #[inline(always)]
     fn int(value: u32) -> Self {
@@ -279,5 +281,24 @@ impl<const N: usize> Codebook<N> {
             at += 1;
         }
         Codebook { planes, entries, magnitudes }
+    }
+}
+
+/// Entries of 16 bits, a multiple of 64 of them.
+#[repr(C, align(64))]
+pub struct Grid<const N: usize> {
+    entries: [u16; N],
+    /// Each entry in both halves of a lane, since whole lanes are the cheapest to load.
+    doubled: [u32; N],
+}
+
+impl<const N: usize> Grid<N> {
+    pub const fn new(entries: [u16; N]) -> Self {
+        let (mut doubled, mut at) = ([0; N], 0);
+        while at < N {
+            doubled[at] = entries[at] as u32 * 0x0001_0001;
+            at += 1;
+        }
+        Grid { entries, doubled }
     }
 }

@@ -13,7 +13,9 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         let room = |format: hearth_quant::Format| (format.bytes(width * hidden) + 16).next_multiple_of(16);
         let offsets = [0, room(formats[0]), room(formats[0]) + room(formats[1])];
         let [rank, weights] = [1, count + 2].map(|start| Columns { start, stride: 2 * count + 3 });
-        ExpertsShape { count, used, width, hidden, mixing, activation: Function::Silu, formats, offsets, rank, weights }
+        let biased = mixing == Mixing::Normalized;
+        let activation = if biased { random::LIMITED } else { Function::Silu.into() };
+        ExpertsShape { count, used, width, hidden, mixing, activation, biased, formats, offsets, rank, weights }
     };
     let passes = [
         (shape(5, 2, Mixing::Softmax, [Q4_K, Q4_K, Q8_0], 256, 96), 170, 0),
@@ -60,7 +62,8 @@ fn routed(stream: &Stream, experts: &Experts, tokens: usize) -> Result<(Routing,
     let buffers =
         [poisoned(stream, pairs)?, poisoned(stream, pairs)?, poisoned(stream, 4 * count)?, poisoned(stream, scratch)?];
     let [ids, factors, counts, scratch] = buffers.each_ref().map(Buffer::address);
-    let (routing, rows) = (Routing { tokens, ids, factors, counts, scratch }, stream.device().buffer_of(&rows)?);
+    let (routing, rows) =
+        (Routing { tokens, ids, factors, counts, scratch, biases: [0; 3] }, stream.device().buffer_of(&rows)?);
     experts.route(stream, &routing, rows.address(), rows.address())?;
     stream.sync().map(|()| (routing, buffers, want))
 }
@@ -85,11 +88,15 @@ fn multiply(stream: &Stream, experts: &Experts, tokens: usize) -> Result<Outputs
         (experts.shape, stream.device());
     let sizes = [(hidden, width), (hidden, width), (width, hidden)];
     let stacks = [0, 1, 2].map(|i| random::stack(formats[i], count, sizes[i].0, sizes[i].1, i as u64));
+    let stacks = stacks.map(|stack| if experts.shape.biased { random::biased(stack, 5) } else { stack });
+    let biases = stacks.iter().flat_map(|stack| &stack.biases).map(|biases| device.buffer_of(biases));
+    let biases = biases.collect::<Result<Vec<_>>>()?;
     let slot = |expert| device.buffer_of(&stacks.each_ref().map(|stack| padded(stack.matrix(expert))).concat());
     let slots = (0..count).map(slot).collect::<Result<Vec<_>>>()?;
     let mut x = random::values(tokens * width, 4);
     let (input, out) = (device.buffer_of(&halves(&mut x))?, poisoned(stream, 4 * tokens * used * width)?);
-    let (routing, _buffers, routes) = routed(stream, experts, tokens)?;
+    let (mut routing, _buffers, routes) = routed(stream, experts, tokens)?;
+    routing.biases.iter_mut().zip(&biases).for_each(|(address, buffer)| *address = buffer.address());
     for parity in 0..2 {
         let table =
             slots.iter().enumerate().map(|(expert, slot)| if expert % 2 == parity { slot.address() } else { 0 });

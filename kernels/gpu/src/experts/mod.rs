@@ -4,7 +4,7 @@ mod cases;
 
 use bytemuck::NoUninit;
 pub(crate) use cases::cases;
-use hearth_quant::{Format, Function, Mixing};
+use hearth_quant::{Activation, Format, Mixing};
 
 use crate::launcher::Kernels;
 use crate::tile::{Family, Operands, Tile};
@@ -34,8 +34,10 @@ pub struct ExpertsShape {
     pub hidden: usize,
     /// How the chosen experts' weights become factors.
     pub mixing: Mixing,
-    /// The function on the gate.
-    pub activation: Function,
+    /// How gate and up become the hidden value.
+    pub activation: Activation,
+    /// Whether the three products have biases.
+    pub biased: bool,
     /// The formats of gate, up and down.
     pub formats: [Format; 3],
     /// Where those start in a slot, at multiples of 16 bytes. The 16 bytes after each must be readable.
@@ -59,6 +61,8 @@ pub struct Routing {
     pub counts: u64,
     /// [`Experts::scratch_bytes`] bytes at a multiple of 16, which must be left alone between the calls.
     pub scratch: u64,
+    /// `f32 [expert][row]` for gate, up and down, where the shape has biases.
+    pub biases: [u64; 3],
 }
 
 /// Routes many tokens, and multiplies each expert with all of its tokens at once.
@@ -74,6 +78,7 @@ pub struct Experts {
 #[derive(Clone, Copy, NoUninit)]
 struct Pass {
     addresses: [u64; 7],
+    biases: [u64; 3],
     tokens: i32,
     batch_len: i32,
     batch_count: i32,
@@ -105,7 +110,11 @@ impl Experts {
             source("experts_group", "256", "", "group_pairs<S>(pass)"),
         ];
         let products = [
-            ("experts_widen", format!("Widen<S, {gate:?}, {up:?}>"), ", const u64* slots, const u16* rows"),
+            (
+                "experts_widen",
+                format!("Widen<S, {}, {gate:?}, {up:?}>", activation_type(shape.activation)),
+                ", const u64* slots, const u16* rows",
+            ),
             ("experts_narrow", format!("Narrow<S, {down:?}>"), ", const u64* slots, float* rows"),
         ];
         let mut tiles = vec![];
@@ -174,24 +183,29 @@ impl Experts {
         })
     }
 
-    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch }: &Routing) -> Pass {
+    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch, biases }: &Routing) -> Pass {
         let [hidden, turns, sorted, batches, _] = self.scratch_offsets(tokens).map(|offset| scratch + offset);
         let (pairs, len) = (tokens * self.shape.used, self.tiles[self.choose(tokens)].1[0].tokens);
         // Each expert with a token can leave one batch short.
         let count = (pairs + pairs.min(self.shape.count) * (len - 1)) / len;
         let addresses = [ids, factors, counts, hidden, turns, sorted, batches];
-        Pass { addresses, tokens: tokens as i32, batch_len: len as i32, batch_count: count as i32, pad: 0 }
+        Pass { addresses, biases, tokens: tokens as i32, batch_len: len as i32, batch_count: count as i32, pad: 0 }
     }
 }
 
 impl ExpertsShape {
     fn constants(&self) -> String {
-        let ExpertsShape { count, used, width, hidden, mixing, activation, offsets: [gate, up, down], .. } = self;
+        let ExpertsShape { count, used, width, hidden, mixing, biased, offsets: [gate, up, down], .. } = self;
         let (rank, weights) = (self.rank.stride, self.weights.stride);
         format!(
             "constexpr ExpertsShape S = {{.count = {count}, .used = {used}, .width = {width}, .hidden = {hidden},
-    .mixing = Mixing::{mixing:?}, .activation = Function::{activation:?}, .rank_stride = {rank},
+    .mixing = Mixing::{mixing:?}, .biased = {biased}, .rank_stride = {rank},
     .weights_stride = {weights}, .gate_offset = {gate}, .up_offset = {up}, .down_offset = {down}}};"
         )
     }
+}
+
+/// The type of `functions.cuh` that computes it.
+pub fn activation_type(Activation { function, limit, up_offset }: Activation) -> String {
+    format!("Activation<Function::{function:?}, {}u, {}u>", limit.unwrap_or(0.0).to_bits(), up_offset.to_bits())
 }

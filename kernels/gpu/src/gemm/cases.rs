@@ -12,6 +12,7 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
     let products = [
         (Format::Q8_0, 256, 512, 150, 0),
         (Format::Q4_0, 131, 352, 9, 1),
+        (Format::MXFP4, 131, 352, 9, 1),
         (Format::Q6_K, 132, 768, 70, 1),
         (Format::Q2_K, 70, 768, 65, 2),
         (Format::Q5_1, 40, 1120, 33, 3),
