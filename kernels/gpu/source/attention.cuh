@@ -232,12 +232,11 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     dependent_release();
     const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
     if (!job.splits) return;
-    const u32 all_tiles = job.tiles(args.window);
-    const u32 skipped = S::INTERLEAVED ? job.split : all_tiles * job.split / job.splits;
-    const u32 tiles = S::INTERLEAVED ? (all_tiles + job.splits - 1 - job.split) / job.splits : all_tiles * (job.split + 1) / job.splits - skipped;
+    const u32 all_tiles = job.tiles(args.window), skipped = all_tiles * job.split / job.splits;
+    const u32 tiles = all_tiles * (job.split + 1) / job.splits - skipped;
     const int first_key = (job.first_tile(args.window) + skipped) * S::KEYS;
     const int first_position = job.position(0), end = job.position(S::ROWS - 1) + 1;
-    auto key_of = [&](u32 tile) { return first_key + (int)(tile * S::KEYS * (S::INTERLEAVED ? job.splits : 1)); };
+    auto key_of = [&](u32 tile) { return first_key + (int)tile * S::KEYS; };
     auto keys_of = [&](u32 tile) {
         u32 key = min(key_of(tile), (end - 1) / S::KEYS * S::KEYS);
         const u16* layer = (const u16*)(job.part.pages[key / PAGE] + args.layer_offset);

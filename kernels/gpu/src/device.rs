@@ -70,11 +70,15 @@ impl Device {
     pub fn compile(&self, sources: &[Source]) -> Result<Vec<Kernel>> {
         // Splicing in the headers costs far more than a lookup, and most calls ask for kernels that are loaded.
         let macros = self.info.capabilities.macros();
-        let key = |source: &Source| xxhash_rust::xxh3::xxh3_128([macros.as_str(), &source.name, &source.text].concat().as_bytes());
+        let key = |source: &Source| {
+            xxhash_rust::xxh3::xxh3_128([macros.as_str(), &source.name, &source.text].concat().as_bytes())
+        };
         let keys: Vec<u128> = sources.iter().map(key).collect();
         let loaded = || self.loaded.lock().expect("no holder of the lock panics");
-        let missing: HashMap<&u128, &Source> = keys.iter().zip(sources).filter(|(key, _)| !loaded().contains_key(key)).collect();
-        let units: Vec<Unit> = missing.values().map(|source| self.cache.unit(source, &self.info.capabilities)).collect();
+        let missing: HashMap<&u128, &Source> =
+            keys.iter().zip(sources).filter(|(key, _)| !loaded().contains_key(key)).collect();
+        let units: Vec<Unit> =
+            missing.values().map(|source| self.cache.unit(source, &self.info.capabilities)).collect();
         let mut outcome = Ok(());
         for ((&&key, unit), binary) in missing.keys().zip(&units).zip(self.cache.binaries(&Vec::from_iter(&units))) {
             match binary.and_then(|binary| self.driver.load(unit.name, &binary)) {

@@ -71,7 +71,8 @@ impl Capabilities {
             ("HAS_DEPENDENT_LAUNCH", self.dependent_launch.into()),
             ("SHARED_LIMIT", self.shared_per_block),
         ];
-        macros.map(|(name, value)| format!("#define {name} {value}\n")).concat() + &std::env::var("KNOB_DEFINE").map_or(String::new(), |d| format!("#define {d}\n"))
+        macros.map(|(name, value)| format!("#define {name} {value}\n")).concat()
+            + &std::env::var("KNOB_DEFINE").map_or(String::new(), |d| format!("#define {d}\n"))
     }
 }
 

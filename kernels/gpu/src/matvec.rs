@@ -46,7 +46,8 @@ impl RowTile {
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
         if info.capabilities.async_copy {
-            tile.stages = (knob("RING", RING as f32) as usize / tile.stage()).clamp(2, 6).min(tile.tasks().div_ceil(warps));
+            tile.stages =
+                (knob("RING", RING as f32) as usize / tile.stage()).clamp(2, 6).min(tile.tasks().div_ceil(warps));
         }
         Ok(tile)
     }

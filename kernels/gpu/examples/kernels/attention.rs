@@ -1,4 +1,4 @@
-//! Times attention with 16 query heads of 256 on 2 key heads, for the default tiles and their rivals.
+//! Times attention with 16 query heads of 256 on 2 key heads, for the default tiles and those of smaller cards.
 
 use hearth_gpu::attention::{Attention, Call, Shape, Tile};
 use hearth_gpu::{Device, PAGE, Part, Parts, Result};
@@ -23,12 +23,7 @@ pub fn read(device: &Device) -> Result<()> {
         (1, 1200, 32_768),
         (1, 4096, 126_976),
     ];
-    let rivals = [
-        Tile::new(4, 2, 2, 64, 2, 1),
-        Tile { interleaved: true, ..Tile::new(4, 2, 2, 64, 1, 1) },
-        Tile::new(8, 1, 1, 32, 1, 1),
-        Tile::new(4, 1, 1, 32, 1, 1),
-    ];
+    let rivals = [Tile::new(8, 1, 1, 32, 1, 1), Tile::new(4, 1, 1, 32, 1, 1)];
     println!("us and TFLOP/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 2, |(_, len, start)| {
         (len * (2 * start + len + 1) * 2 * SHAPE.heads * SHAPE.size) as f64 / 1e6
@@ -46,12 +41,7 @@ pub fn write(device: &Device) -> Result<()> {
         (1, 4, 32_768),
         (1, 8, 32_768),
     ];
-    let rivals = [
-        Tile { interleaved: true, ..Tile::new(1, 4, 1, 64, 2, 1) },
-        Tile::new(1, 4, 1, 64, 1, 1),
-        Tile { interleaved: true, ..Tile::new(1, 4, 1, 64, 1, 1) },
-        Tile::new(1, 2, 1, 32, 2, 1),
-    ];
+    let rivals = [Tile::new(1, 4, 1, 64, 1, 1), Tile::new(1, 2, 1, 32, 1, 2)];
     println!("us and GB/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 4 * LAYERS, |(count, _, start)| {
         (count * start * SHAPE.page_bytes() / PAGE) as f64 / 1e3
@@ -99,8 +89,8 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
     println!("{:14}{heading}", "tile");
     let mut rows = vec![("default".into(), Attention::new(device.info(), SHAPE)?)];
     for &tile in rivals.iter().filter(|tile| tile.fits(SHAPE.size, &device.info().capabilities)) {
-        let Tile { teams, team, bands, keys, stages, blocks, interleaved } = tile;
-        let name = format!("{teams},{team},{bands},{keys},{stages},{blocks}{}", if interleaved { "i" } else { " " });
+        let Tile { teams, team, bands, keys, stages, blocks } = tile;
+        let name = format!("{teams},{team},{bands},{keys},{stages},{blocks}");
         rows.push((name, Attention::with_tiles(device.info(), SHAPE, &[tile])));
     }
     device.compile(&Vec::from_iter(rows.iter().flat_map(|(_, attention)| attention.sources().to_vec())))?;

@@ -48,7 +48,7 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         let tile = Tile::choose(size, rows, &info.capabilities).expect("every device has a tile for these shapes");
         let window = window.map(|window| format!(", window {window}, sinks")).unwrap_or_default();
         let name = format!("attention, {heads}/{kv_heads} heads of {size}, parts {parts:?}{window}");
-        let attention = Attention::with_tiles(info, shape, &[Tile { interleaved: true, ..tile }]);
+        let attention = Attention::with_tiles(info, shape, &[tile]);
         Case::new(name, attention.sources().to_vec(), move |stream| step.run(stream, &attention))
     };
     steps.map(case).into()

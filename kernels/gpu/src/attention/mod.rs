@@ -193,7 +193,7 @@ impl Plan {
 
     fn sources(&self) -> [Source; 2] {
         let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
-        let Tile { teams, team, bands, keys, stages, blocks, interleaved } = tile;
+        let Tile { teams, team, bands, keys, stages, blocks } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
         let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
         // All of a thread's loads at once, where registers allow.
@@ -204,7 +204,7 @@ impl Plan {
                 struct S {{
                     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, SHARED = {shared};
                     static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, ROWS = {rows};
-                    static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small}, INTERLEAVED = {interleaved};
+                    static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small};
                     static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, MERGE_BATCH = {batch};
                 }};
                 KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"

@@ -17,8 +17,6 @@ pub struct Tile {
     pub stages: usize,
     /// Blocks on a multiprocessor, where its shared memory allows that many.
     pub blocks: usize,
-    /// Whether a unit's splits take turns at its tiles.
-    pub interleaved: bool,
 }
 
 /// A thread has 255 registers, and the scores and fragments need the rest.
@@ -27,7 +25,7 @@ const MAX_ACCUMULATORS: usize = 128;
 impl Tile {
     /// A tile with these fields, in order.
     pub const fn new(teams: usize, team: usize, bands: usize, keys: usize, stages: usize, blocks: usize) -> Tile {
-        Tile { teams, team, bands, keys, stages, blocks, interleaved: false }
+        Tile { teams, team, bands, keys, stages, blocks }
     }
 
     /// The best tile for parts of up to `rows` rows for each key head.
