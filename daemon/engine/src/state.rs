@@ -13,9 +13,10 @@ pub const PAGE: usize = 256;
 /// The two kinds of [`Region`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// The rows of [`PAGE`] consecutive tokens, for all layers. Rows that are written never change.
+    /// The rows of [`PAGE`] consecutive tokens, for all layers that see every token. Rows that are written never change.
     Page,
-    /// All state of fixed size, as of one position.
+    /// All state of fixed size, as of one position. That includes the rings of layers with a window, which alone
+    /// could go back: each holds at least 63 rows more than the next token sees.
     Block,
 }
 

@@ -29,7 +29,8 @@ type Halves = [u16; WIDTH];
 
 /// One sequence's keys and values in one layer.
 pub struct Past<'a> {
-    /// Each of [`page_bytes`], aligned for `u16`, for all positions up to the last new one.
+    /// Each of [`page_bytes`], aligned for `u16`, for all positions up to the last new one. Positions wrap
+    /// around, so with a window, room for [`ring_tokens`] is enough.
     pub pages: &'a [*mut [u8]],
     /// Tokens in a page: a multiple of 128.
     pub page_tokens: usize,
@@ -46,6 +47,11 @@ pub fn page_bytes(with: &Heads, tokens: usize) -> usize {
     with.kv_heads * tokens / BLOCK * block_strips(with) * size_of::<Halves>()
 }
 
+/// The tokens in a ring for this window: what the oldest query sees of the past, and a block of new ones.
+pub fn ring_tokens(window: usize) -> usize {
+    (window.max(2) - 1).next_multiple_of(BLOCK) + BLOCK
+}
+
 fn key_strips(with: &Heads) -> usize {
     BLOCK / WIDTH * with.size
 }
@@ -57,7 +63,7 @@ fn block_strips(with: &Heads) -> usize {
 impl Past<'_> {
     fn block(&self, with: &Heads, head: usize, block: usize) -> *mut [Halves] {
         let (blocks, strips) = (self.page_tokens / BLOCK, block_strips(with));
-        let (page, start) = (self.pages[block / blocks], (head * blocks + block % blocks) * strips);
+        let (page, start) = (self.pages[block / blocks % self.pages.len()], (head * blocks + block % blocks) * strips);
         assert!((start + strips) * size_of::<Halves>() <= page.len());
         std::ptr::slice_from_raw_parts_mut(page.cast::<Halves>().wrapping_add(start), strips)
     }
@@ -68,12 +74,33 @@ impl Kernels {
     ///
     /// # Safety
     /// The pages are valid, and nobody else writes to them or uses those that get new rows meanwhile.
-    pub unsafe fn attend(&mut self, with: &Heads, past: &Past, [q, k, v]: [&[f32]; 3], out: &mut [f32]) {
+    pub unsafe fn attend(&mut self, with: &Heads, past: &Past, inputs: [&[f32]; 3], out: &mut [f32]) {
+        let widths = [with.heads, with.kv_heads, with.kv_heads].map(|heads| heads * with.size);
+        let (tokens, room) = (out.len() / widths[0], past.pages.len() * past.page_tokens);
+        // In a ring, new rows must not replace those that the first query still sees.
+        let wraps = past.start + tokens > room;
+        assert!(!wraps || with.window.is_some_and(|window| ring_tokens(window) <= room));
+        let round = if wraps { BLOCK } else { tokens.max(1) };
+        for index in 0..tokens.div_ceil(round) {
+            let run = piece(index, round, tokens);
+            let cut = |width: usize| run.start * width..run.end * width;
+            let inputs = std::array::from_fn(|input| &inputs[input][cut(widths[input])]);
+            // SAFETY: as promised by the caller.
+            unsafe {
+                self.attend_run(
+                    with,
+                    &Past { start: past.start + run.start, ..*past },
+                    inputs,
+                    &mut out[cut(widths[0])],
+                )
+            };
+        }
+    }
+
+    /// [`Self::attend`] for one token or more, which replace no row that any of them sees.
+    unsafe fn attend_run(&mut self, with: &Heads, past: &Past, [q, k, v]: [&[f32]; 3], out: &mut [f32]) {
         let (pool, level, size, group) = (&*self.pool, self.pool.level(), with.size, with.heads / with.kv_heads);
         let tokens = q.len() / (with.heads * size);
-        if tokens == 0 {
-            return;
-        }
         let (first_block, end) = (past.start / BLOCK, past.start + tokens);
         let new_blocks = end.div_ceil(BLOCK) - first_block;
         pool.run(with.kv_heads * new_blocks, &|index| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hearth_quant::random::{self, values};
 use hearth_quant::{Check, Delta, Format, Function, Heads, Mixing, Route, reference};
 
-use crate::{Kernels, Level, Past, Pool, delta_state_len, page_bytes, route};
+use crate::{Kernels, Level, Past, Pool, delta_state_len, page_bytes, ring_tokens, route};
 
 /// Runs every kernel at every level that this CPU has. The shapes leave a remainder wherever one can occur.
 pub fn check() -> Vec<Check> {
@@ -91,14 +91,16 @@ impl Checker {
             let want = reference::attention(&with, &q[start * heads * size..], &k, &v);
             self.case(format!("attention, heads of {size}, {tokens} tokens after {start}"), &want, &|kernels, out| {
                 // Rows that were never written hold NaN.
-                let mut memory = vec![vec![u16::MAX; page_bytes(&with, 256) / 2]; (start + tokens).div_ceil(256)];
+                let ring = with.window.map(|window| (ring_tokens(window), 1));
+                let (page_tokens, pages) = ring.unwrap_or((256, (start + tokens).div_ceil(256)));
+                let mut memory = vec![vec![u16::MAX; page_bytes(&with, page_tokens) / 2]; pages];
                 let pages: Vec<_> = memory.iter_mut().map(|page| &raw mut *bytemuck::cast_slice_mut(page)).collect();
                 let (q, k, v) = (
                     q.split_at(q.len() - out.len()),
                     k.split_at(start * kv_heads * size),
                     v.split_at(start * kv_heads * size),
                 );
-                let past = |start| Past { pages: &pages, page_tokens: 256, start };
+                let past = |start| Past { pages: &pages, page_tokens, start };
                 // SAFETY: the pages are this closure's own.
                 unsafe {
                     kernels.attend(&with, &past(0), [q.0, k.0, v.0], &mut q.0.to_vec());

@@ -17,7 +17,7 @@ mod simd;
 
 use std::sync::Arc;
 
-pub use attention::{Past, page_bytes};
+pub use attention::{Past, page_bytes, ring_tokens};
 pub use check::check;
 pub use delta::delta_state_len;
 pub use experts::route;

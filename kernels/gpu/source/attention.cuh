@@ -1,11 +1,11 @@
-// Causal softmax attention over pages of f16 keys and values, tiled as in FlashAttention-2, for reading and writing
+// Causal softmax attention over f16 keys and values (ring.cuh), tiled as in FlashAttention-2, for reading and writing
 // alike.
 //
 // A block takes ROWS rows (attention_jobs.cuh) through its keys, KEYS at a time. Its warps form TEAMS teams of TEAM
 // warps, and a team owns BANDS bands of 16 rows. Within a team, each warp scores its share of the keys and then sums
 // its share of the value columns, so the weights pass through shared memory. With few rows that keeps several warps
 // busy; with many, each fragment loaded from shared memory serves two bands, and that bandwidth is what limits large
-// heads.
+// heads. Where shared memory holds too few keys to share out, each warp of a team scores them all.
 #pragma once
 #include "attention_jobs.cuh"
 
@@ -43,10 +43,11 @@ template <u32 SIZE> struct HalfRows {
 template <class S> struct AttentionWarp {
     using Rows = HalfRows<S::SIZE>;
     static constexpr u32 BANDS = S::BANDS, TEAM = S::TEAM, THREADS = S::TEAMS * TEAM * WARP;
+    static constexpr u32 SCORERS = S::KEYS >= 16 * TEAM ? TEAM : 1;
     // This warp's share of a tile's keys and of the value columns, in sixteens.
-    static constexpr u32 KEY_STEPS = S::KEYS / TEAM / 16, COLUMN_STEPS = S::SIZE / TEAM / 16;
-    static_assert(S::ROWS == S::TEAMS * BANDS * 16 && PAGE % S::KEYS == 0);
-    static_assert(S::KEYS % (16 * TEAM) == 0 && S::SIZE % (16 * TEAM) == 0 && THREADS >= Rows::CHUNKS);
+    static constexpr u32 KEY_STEPS = S::KEYS / SCORERS / 16, COLUMN_STEPS = S::SIZE / TEAM / 16;
+    static_assert(S::ROWS == S::TEAMS * BANDS * 16 && S::Kept::SPAN % S::KEYS == 0);
+    static_assert(S::KEYS % (16 * SCORERS) == 0 && S::SIZE % (16 * TEAM) == 0 && THREADS >= Rows::CHUNKS);
 
     // A weight is 2^(score − base). A row's base is a whole number, so that changing it is exact, and moves only when a
     // weight would pass 2^CEILING, to put the largest at 2^HEADROOM. That is seldom, and spares f16's small range.
@@ -59,14 +60,14 @@ template <class S> struct AttentionWarp {
     };
     struct Shared {
         u8 q[S::ROWS * Rows::STRIDE], k[S::STAGES][S::KEYS * Rows::STRIDE], v[S::STAGES][S::KEYS * Rows::STRIDE];
-        Post posts[2][S::TEAMS][TEAM]; // Not allocated for teams of one.
+        Post posts[2][S::TEAMS][SCORERS]; // Not allocated for one scorer.
     };
-    static_assert(S::SHARED == sizeof(Shared) - (TEAM > 1 ? 0 : sizeof(Shared::posts)));
+    static_assert(S::SHARED == sizeof(Shared) - (SCORERS > 1 ? 0 : sizeof(Shared::posts)));
 
     Shared& shared = *dynamic_shared<Shared>();
     // The shuffle tells the compiler that a warp's lanes agree.
     const u32 index = shuffle(threadIdx.x / WARP, 0), member = index % TEAM, team = index / TEAM;
-    const u32 lane = threadIdx.x % WARP;
+    const u32 scorer = member % SCORERS, lane = threadIdx.x % WARP;
     // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8.
     float out[BANDS][2 * COLUMN_STEPS][4] = {}, out_base[BANDS][2];
     float sum[BANDS][2] = {}, sum_base[BANDS][2];
@@ -83,7 +84,7 @@ template <class S> struct AttentionWarp {
             if (sinks && job.split == 0) {
                 float sink = fmaxf(sinks[job.head(row(band, half))] * LOG2_E, NO_BASE);
                 base = ceilf(sink) - HEADROOM;
-                if (member == 0 && lane % 4 == 0) sum[band][half] = fast_exp2(sink - base);
+                if (scorer == 0 && lane % 4 == 0) sum[band][half] = fast_exp2(sink - base);
             }
             out_base[band][half] = sum_base[band][half] = base;
         }
@@ -91,7 +92,7 @@ template <class S> struct AttentionWarp {
 
     DEVICE void score(u32 tile) {
         u32 q = Rows::at(team * BANDS * 16 + lane % 16, lane / 16);
-        u32 k = Rows::at(member * KEY_STEPS * 16 + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+        u32 k = Rows::at(scorer * KEY_STEPS * 16 + lane / 16 * 8 + lane % 8, lane / 8 % 2);
         EACH_ROW UNROLL for (auto& score : scores[band]) score[2 * half] = score[2 * half + 1] = 0;
         UNROLL for (u32 d = 0; d < S::SIZE / 16; d++) {
             u32 a[BANDS][4], b[4];
@@ -108,7 +109,7 @@ template <class S> struct AttentionWarp {
 
     DEVICE void mask(const AttentionJob<S>& job, int first_key, u32 window) {
         EACH_ROW {
-            u32 age = job.position(row(band, half)) - (first_key + member * KEY_STEPS * 16 + lane % 4 * 2);
+            u32 age = job.position(row(band, half)) - (first_key + scorer * KEY_STEPS * 16 + lane % 4 * 2);
             UNROLL for (u32 i = 0; i < 4 * KEY_STEPS; i++) {
                 // The age of a later key wraps around.
                 if (age - (i / 2 * 8 + i % 2) >= window) scores[band][i / 2][2 * half + i % 2] = -INFINITE;
@@ -137,8 +138,8 @@ template <class S> struct AttentionWarp {
                 (n % 2 ? half ? to.w : to.z : half ? to.y : to.x) = pack_halves(a, b);
             }
         }
-        if constexpr (TEAM > 1) {
-            Post& post = shared.posts[tile % 2][team][member];
+        if constexpr (SCORERS > 1) {
+            Post& post = shared.posts[tile % 2][team][scorer];
             UNROLL for (u32 band = 0; band < BANDS; band++) {
                 UNROLL for (u32 n = 0; n < KEY_STEPS; n++) post.weights[n][band][lane] = weights[n][band];
                 if (lane % 4 == 0) post.bases[band][lane / 4] = {sum_base[band][0], sum_base[band][1]};
@@ -157,7 +158,7 @@ template <class S> struct AttentionWarp {
         bool moved = false;
         EACH_ROW {
             base[band][half] = sum_base[band][half];
-            UNROLL for (u32 by = 0; TEAM > 1 && by < TEAM; by++)
+            UNROLL for (u32 by = 0; SCORERS > 1 && by < SCORERS; by++)
                 base[band][half] = fmaxf(base[band][half], posted(tile, by, band, half));
             moved |= base[band][half] != out_base[band][half];
         }
@@ -175,7 +176,7 @@ template <class S> struct AttentionWarp {
             u32 a[BANDS][4], b[4];
             UNROLL for (u32 band = 0; band < BANDS; band++) {
                 uint4 w;
-                if constexpr (TEAM > 1) {
+                if constexpr (SCORERS > 1) {
                     auto factor = [&](u32 half) {
                         float f = fast_exp2(posted(tile, n / KEY_STEPS, band, half) - out_base[band][half]);
                         return pack_halves(f, f);
@@ -201,8 +202,8 @@ template <class S> struct AttentionWarp {
     // Writes the result, whole or partial. The sums pass through the posts of `tile`, which must be free.
     DEVICE void finish(const AttentionArgs& args, const AttentionJob<S>& job, u32 tile) {
         EACH_ROW sum[band][half] = warp_sum<4>(sum[band][half]);
-        if constexpr (TEAM > 1) {
-            Post& post = shared.posts[tile % 2][team][member];
+        if constexpr (SCORERS > 1) {
+            Post& post = shared.posts[tile % 2][team][scorer];
             UNROLL for (u32 band = 0; band < BANDS; band++)
                 if (lane % 4 == 0) post.bases[band][lane / 4] = {sum[band][0], sum[band][1]};
             __syncthreads();
@@ -210,8 +211,8 @@ template <class S> struct AttentionWarp {
         EACH_ROW {
             u32 r = row(band, half), partial = (job.slot + job.split) * S::ROWS + r;
             if (r >= job.rows()) continue;
-            float total = TEAM > 1 ? 0 : sum[band][half];
-            if constexpr (TEAM > 1) UNROLL for (u32 by = 0; by < TEAM; by++) total += posted(tile, by, band, half);
+            float total = SCORERS > 1 ? 0 : sum[band][half];
+            if constexpr (SCORERS > 1) UNROLL for (u32 by = 0; by < SCORERS; by++) total += posted(tile, by, band, half);
             // A split may hold no key that this row sees.
             float share = total == 0 ? 0 : fast_reciprocal(total);
             float* to = job.splits > 1 ? args.partials + partial * S::SIZE : args.out + job.place(r) * S::SIZE;
@@ -228,7 +229,7 @@ template <class S> struct AttentionWarp {
 template <class S> DEVICE void attend(const AttentionArgs& args) {
     using Warp = AttentionWarp<S>;
     using Rows = typename Warp::Rows;
-    constexpr u32 TO_VALUES = S::KV_HEADS * PAGE * S::SIZE;
+    constexpr u32 SPAN = S::Kept::SPAN, TO_VALUES = S::KV_HEADS * SPAN * S::SIZE;
     dependent_release();
     const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
     if (!job.splits) return;
@@ -239,15 +240,15 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     auto key_of = [&](u32 tile) { return first_key + (int)tile * S::KEYS; };
     auto keys_of = [&](u32 tile) {
         u32 key = min(key_of(tile), (end - 1) / S::KEYS * S::KEYS);
-        const u16* layer = (const u16*)(job.part.pages[key / PAGE] + args.layer_offset);
-        return layer + (job.kv_head() * PAGE + key % PAGE) * S::SIZE;
+        const u16* layer = (const u16*)typename S::Kept{args.layer_offset, args.spill}.span(job.part, key);
+        return layer + (job.kv_head() * SPAN + key % SPAN) * S::SIZE;
     };
 
     // In a large block half of the warps lead. They copy the keys and weigh first, while the others copy the values and
     // weigh last, so that the matrix units nearly always have some warp to serve: 8% faster on an H100.
     Warp warp;
     constexpr bool STAGGERED = S::TEAMS >= 4 && HAS_ASYNC_COPY;
-    const bool leads = STAGGERED && warp.team < S::TEAMS / 2, weighs_first = S::TEAM > 1 && leads;
+    const bool leads = STAGGERED && warp.team < S::TEAMS / 2, weighs_first = Warp::SCORERS > 1 && leads;
     // Rows past the end may hold NaNs, which a weight of zero would not remove.
     auto fetch = [&](bool values, const u16* keys, u32 tile) {
         if (STAGGERED && leads == values) return;

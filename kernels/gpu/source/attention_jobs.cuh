@@ -5,7 +5,7 @@
 // come last tokens first, since those see the most keys. As many as make whole waves of blocks get a block each. The
 // rest, of all parts, share `budget` blocks by splitting their keys, and leave partial results to be merged.
 #pragma once
-#include "step.cuh"
+#include "ring.cuh"
 
 // The twin of `Args` in src/attention/mod.rs.
 struct AttentionArgs {
@@ -14,7 +14,7 @@ struct AttentionArgs {
     float* out;
     float* partials; // `budget` tiles of results, then for each of their rows the log₂ of its sum of weights.
     const float* sinks;
-    u64 layer_offset;
+    u64 layer_offset, spill;
     int tokens, part_count, wave, budget, window;
     float scale;
 };

@@ -10,7 +10,7 @@
 #pragma once
 #include "floats.cuh"
 #include "functions.cuh"
-#include "step.cuh"
+#include "ring.cuh"
 
 template <int N, class F> DEVICE Floats<N> map(Floats<N> v, F f) {
     UNROLL for (int i = 0; i < N; i++) v[i] = f(v[i], i);
@@ -164,12 +164,12 @@ template <class T, class Row> DEVICE void store_rows(Row row, T* out) {
     each_of_row(row, blockIdx.x, begin_row(row), [&](int column, auto v) { put(out + column, v); });
 }
 
-// Stores a row for each block in its sequence's page: from `offset` bytes on, as f16 [head][PAGE][SIZE].
-template <int SIZE, class Row> DEVICE void append_rows(Row row, const Part* parts, const Token* tokens, u64 offset) {
+// Stores a row for each block among its sequence's: as f16 [head][SPAN][SIZE], from head FIRST of the span on.
+template <int SIZE, int FIRST, class Row, class Kept> DEVICE void append_rows(Row row, const Part* parts, const Token* tokens, Kept kept) {
     const Token token = tokens[blockIdx.x];
-    u16* out = (u16*)(parts[token.part].pages[token.position / PAGE] + offset) + token.position % PAGE * SIZE;
+    u16* out = (u16*)kept.span(parts[token.part], token.position) + (FIRST * Kept::SPAN + token.position % Kept::SPAN) * SIZE;
     each_of_row(row, blockIdx.x, begin_row(row), [&](int column, auto v) {
-        put(out + column / SIZE * (PAGE * SIZE) + column % SIZE, v);
+        put(out + column / SIZE * (Kept::SPAN * SIZE) + column % SIZE, v);
     });
 }
 

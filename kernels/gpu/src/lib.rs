@@ -23,6 +23,7 @@ mod launcher;
 pub mod mail;
 pub mod matvec;
 mod memory;
+mod ring;
 mod step;
 mod stream;
 pub mod tile;
@@ -39,6 +40,7 @@ pub use gemm::{Gemm, MatrixShape};
 pub use info::{Capabilities, Info, Memory, Resources};
 pub use launcher::{Columns, Epilogue, Kernels, Parts};
 pub use memory::{Buffer, HostBuffer, Registration};
+pub use ring::Kept;
 pub use step::{PAGE, Part, Token};
 pub use stream::{Arg, Event, Graph, Launch, Stream};
 

@@ -19,7 +19,7 @@ pub struct Segment {
     plan: Plan,
     /// Each buffer's offset and the size of all, in values per token.
     layout: (Vec<usize>, usize),
-    /// Each step's bytes in a page, or for steps other than attention in the block.
+    /// Each step's bytes in a page, or for steps other than full attention in the block.
     state: Vec<Range<usize>>,
     page_bytes: usize,
     block_bytes: usize,
@@ -45,7 +45,10 @@ impl Segment {
         let (mut page_bytes, mut block_bytes, mut state) = (0, 0, vec![]);
         for step in &mut plan.steps {
             let (total, bytes) = match step {
-                Step::Attention(step) => (&mut page_bytes, hearth_cpu::page_bytes(&step.heads(), PAGE)),
+                Step::Attention(step) => {
+                    let total = if step.window.is_some() { &mut block_bytes } else { &mut page_bytes };
+                    (total, hearth_cpu::page_bytes(&step.heads(), step.window.map_or(PAGE, hearth_cpu::ring_tokens)))
+                }
                 Step::DeltaRule(step) => (&mut block_bytes, 4 * hearth_cpu::delta_state_len(&step.shape())),
                 Step::Conv(step) => {
                     step.taps = by_age(&step.taps, step.x.width);

@@ -52,10 +52,13 @@ impl Work {
         let inputs = [(&step.q, q), (&step.k, k), (&step.v, v)];
         let inputs = inputs.map(|(expr, scratch)| (rows.all(&self.pool, expr, scratch), expr.width));
         for (tokens, part) in placed(parts) {
-            let pages: Vec<_> = part.pages.iter().map(|page| within(page.host(), &state)).collect();
-            let past = Past { pages: &pages, page_tokens: PAGE, start: part.start };
+            let (pages, page_tokens) = match step.window {
+                Some(window) => (vec![within(part.block.host(), &state)], hearth_cpu::ring_tokens(window)),
+                None => (part.pages.iter().map(|page| within(page.host(), &state)).collect(), PAGE),
+            };
+            let past = Past { pages: &pages, page_tokens, start: part.start };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
-            // SAFETY: the part keeps its pages alive, and no other sequence writes to those that get new rows.
+            // SAFETY: the part keeps its state alive, and no other sequence writes to those that get new rows.
             unsafe { self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width)) };
         }
     }

@@ -232,13 +232,14 @@ impl Writer<'_, '_> {
 
     fn attention(&mut self, step: &plan::Attention) -> Result<()> {
         let plan::Attention { head_size: size, scale, window, out, .. } = *step;
-        let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size };
+        let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size, window };
         if !self.all.attentions.contains_key(&shape) {
             self.all.attentions.insert(shape, Arc::new(Attention::new(self.all.device.info(), shape)?));
         }
         let attention = self.all.attentions[&shape].clone();
         self.needs(attention.sources());
-        let layer_offset = self.state(0, shape.page_bytes());
+        let kept = shape.kept();
+        let layer_offset = self.state(window.is_some().into(), kept.bytes());
         let q = self.temporary(move |tokens, _| 2 * shape.heads * size * tokens);
         let sizer = attention.clone();
         let scratch = self.temporary(move |tokens, _| sizer.scratch_bytes(tokens));
@@ -246,11 +247,13 @@ impl Writer<'_, '_> {
         let mut code = self.code();
         let mut body = format!("if (blockIdx.y == 0) store_rows({}, (u16*){});", code.row(&step.q), code.argument(q));
         let (parts, tokens) = (code.argument(Operand::Parts), code.argument(Operand::Tokens));
+        let (offset, spill) = (code.argument(Operand::Value(layer_offset as u64)), code.argument(scratch));
         for (index, value) in [&step.k, &step.v].into_iter().enumerate() {
-            let offset = code.argument(Operand::Value((layer_offset + index * shape.page_bytes() / 2) as u64));
             body += &format!(
-                "\nif (blockIdx.y == {}) append_rows<{size}>({}, (const Part*){parts}, (const Token*){tokens}, {offset});",
+                "\nif (blockIdx.y == {}) append_rows<{size}, {}>({}, (const Part*){parts}, (const Token*){tokens}, \
+                 {kept}{{{offset}, {spill}}});",
                 index + 1,
+                index * shape.kv_heads,
                 code.row(value)
             );
         }
@@ -267,7 +270,6 @@ impl Writer<'_, '_> {
                 out: frame.buffers[out],
                 scratch: frame.get(scratch),
                 scale,
-                window,
                 sinks: sinks.map(|sinks| frame.get(sinks)),
             };
             Ok(attention.launch(frame.stream, &call)?)

@@ -11,6 +11,8 @@ use super::weights;
 const MOST_OPS: usize = 1 << 16;
 const MOST_EXPERTS: usize = 512;
 const MOST_USED: usize = 16;
+/// Every snapshot holds whole windows.
+const WIDEST_WINDOW: usize = 1 << 14;
 const MOST_TAPS: usize = 8;
 
 /// Why a graph cannot run.
@@ -136,7 +138,8 @@ impl<'a> Checked<'a> {
                 ensure!(size.is_multiple_of(16) && size <= 512, "heads of {size} values are not supported");
                 let grouped = k == v && k.is_multiple_of(size) && width.is_multiple_of(k);
                 ensure!(grouped, "{heads} heads of {size} do not fit keys of {k} and values of {v}");
-                ensure!(with.window != Some(0), "the window is empty");
+                let window = with.window.unwrap_or(1);
+                ensure!((1..=WIDEST_WINDOW).contains(&window), "a window has 1 to {WIDEST_WINDOW} tokens, not {window}");
                 sized(&with.sinks, &[heads])?;
             }
             Op::Conv { taps, .. } => {

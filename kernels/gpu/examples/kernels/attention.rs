@@ -5,7 +5,7 @@ use hearth_gpu::{Device, PAGE, Part, Parts, Result};
 
 use crate::{noise, time};
 
-const SHAPE: Shape = Shape { heads: 16, kv_heads: 2, size: 256 };
+const SHAPE: Shape = Shape { heads: 16, kv_heads: 2, size: 256, window: None };
 const LAYERS: usize = 10;
 const MAX_TOKENS: usize = 16_384;
 const MAX_DEPTH: usize = 131_072 + MAX_TOKENS;
@@ -44,13 +44,13 @@ pub fn write(device: &Device) -> Result<()> {
     let rivals = [Tile::new(1, 4, 1, 64, 1, 1), Tile::new(1, 2, 1, 32, 1, 2)];
     println!("us and GB/s, by sequences x tokens @ depth");
     table(device, &steps, &rivals, 4 * LAYERS, |(count, _, start)| {
-        (count * start * SHAPE.page_bytes() / PAGE) as f64 / 1e3
+        (count * start * SHAPE.kept().bytes() / PAGE) as f64 / 1e3
     })
 }
 
 fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: fn(Step) -> f64) -> Result<()> {
     let stream = device.stream()?;
-    let page_bytes = LAYERS * SHAPE.page_bytes();
+    let page_bytes = LAYERS * SHAPE.kept().bytes();
     let (pages, q) =
         (noise(device, MAX_DEPTH / PAGE * page_bytes)?, noise(device, MAX_TOKENS * SHAPE.heads * SHAPE.size * 2)?);
     let addresses = Vec::from_iter((0..pages.bytes() as u64).step_by(page_bytes).map(|at| pages.address() + at));
@@ -70,12 +70,11 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
             let parts = device.buffer_of(&Vec::from_iter((0..count).map(part)))?;
             let call = |index| Call {
                 parts: Parts { address: parts.address(), count, tokens: count * len },
-                layer_offset: index % LAYERS * SHAPE.page_bytes(),
+                layer_offset: index % LAYERS * SHAPE.kept().bytes(),
                 q: q.address(),
                 out: out.address(),
                 scratch: scratch.address(),
                 scale: 0.25,
-                window: None,
                 sinks: None,
             };
             let us = time(&stream, calls, |index| attention.launch(&stream, &call(index)))?;

@@ -1,11 +1,13 @@
 //! Attention against the reference.
 
+use std::ops::Range;
+
 use half::f16;
 use hearth_quant::{Heads, random, reference};
 
 use super::{Attention, Call, Shape, Tile};
 use crate::check::{Case, Outputs, halves, poisoned};
-use crate::{Buffer, Info, PAGE, Part, Parts, Result, Stream};
+use crate::{Buffer, Info, Part, Parts, Result, Stream};
 
 const LAYER_OFFSET: usize = 512;
 
@@ -14,18 +16,16 @@ const LAYER_OFFSET: usize = 512;
 struct Step {
     shape: Shape,
     parts: &'static [(usize, usize)],
-    window: Option<usize>,
     sinks: bool,
 }
 
 pub(crate) fn cases(info: &Info) -> Vec<Case> {
     let step = |heads, kv_heads, size, parts| Step {
-        shape: Shape { heads, kv_heads, size },
+        shape: Shape { heads, kv_heads, size, window: None },
         parts,
-        window: None,
         sinks: false,
     };
-    let local = |window, step| Step { window: Some(window), sinks: true, ..step };
+    let local = |window, step: Step| Step { shape: Shape { window: Some(window), ..step.shape }, sinks: true, ..step };
     let steps = [
         step(16, 2, 256, &[(0, 1)]),
         step(16, 2, 256, &[(700, 1)]),
@@ -40,10 +40,13 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         local(600, step(3, 3, 64, &[(900, 70)])),
         step(4, 1, 32, &[(1500, 2)]),
         local(5, step(4, 1, 32, &[(250, 40)])),
+        local(66, step(2, 1, 32, &[(129, 65), (7, 3), (320, 200), (65, 63)])),
+        step(8, 1, 512, &[(150, 1)]),
+        local(40, step(8, 1, 512, &[(60, 9)])),
         step(2, 1, 80, &[(30, 50)]),
     ];
     let case = |step: Step| {
-        let Step { shape: shape @ Shape { heads, kv_heads, size }, parts, window, .. } = step;
+        let Step { shape: shape @ Shape { heads, kv_heads, size, window }, parts, .. } = step;
         let rows = parts.iter().map(|(_, len)| (len - 1) * shape.group()).sum::<usize>() + shape.group();
         let tile = Tile::choose(size, rows, &info.capabilities).expect("every device has a tile for these shapes");
         let window = window.map(|window| format!(", window {window}, sinks")).unwrap_or_default();
@@ -56,27 +59,34 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
 
 impl Step {
     fn run(&self, stream: &Stream, attention: &Attention) -> Result<Outputs> {
-        let (device, Shape { heads, kv_heads, size }) = (stream.device(), self.shape);
+        let (device, Shape { heads, kv_heads, size, window }) = (stream.device(), self.shape);
         let sinks: Vec<_> = random::values(heads, 0).iter().map(|sink| 8.0 * sink).collect();
         // Large enough that a few keys dominate, so that one key too many or too few shows.
         let scale = 9.0 / (size as f32).sqrt();
-        let with = Heads { heads, kv_heads, size, scale, window: self.window, sinks: self.sinks.then_some(&sinks) };
+        let with = Heads { heads, kv_heads, size, scale, window, sinks: self.sinks.then_some(&sinks) };
 
         let (mut queries, mut want, mut parts, mut memory) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut tokens = 0;
+        let (mut tokens, all_tokens) = (0, self.parts.iter().map(|(_, len)| len).sum());
+        let mut spill = vec![f16::NAN; attention.scratch_bytes(all_tokens) / 2];
         for (seed, &(start, len)) in (1..).step_by(3).zip(self.parts) {
             let mut q = random::values(len * heads * size, seed);
             let [mut k, mut v] = [1, 2].map(|i| random::values((start + len) * kv_heads * size, seed + i));
             queries.extend(halves(&mut q));
-            let pages = self.pages(stream, &halves(&mut k), &halves(&mut v))?;
+            let rows = [halves(&mut k), halves(&mut v)];
+            let pages = self.place(&rows, start..start + len, &mut spill, tokens);
+            let pages = pages.iter().map(|page| device.buffer_of(page)).collect::<Result<Vec<_>>>()?;
             want.extend(reference::attention(&with, &q, &k, &v));
 
-            let unseen = self.window.map_or(0, |window| (start + 1).saturating_sub(window) / PAGE);
-            let addresses =
-                pages.iter().enumerate().map(|(index, page)| if index < unseen { 0 } else { page.address() });
-            let table = device.buffer_of(&addresses.collect::<Vec<_>>())?;
+            let table = device.buffer_of(&Vec::from_iter(pages.iter().map(Buffer::address)))?;
             let [first_row, len, start] = [tokens, len, start].map(|number| number as i32);
-            parts.push(Part { first_row, len, start, pages: table.address(), ..Part::default() });
+            parts.push(Part {
+                first_row,
+                len,
+                start,
+                block: pages[0].address(),
+                pages: table.address(),
+                ..Part::default()
+            });
             memory.push((pages, table));
             tokens += len as usize;
         }
@@ -84,7 +94,7 @@ impl Step {
         let (parts, sinks, staged) =
             (device.buffer_of(&parts)?, device.buffer_of(&sinks)?, device.buffer_of(&queries)?);
         let (q, out) = (poisoned(stream, staged.bytes())?, poisoned(stream, want.len() * 4)?);
-        let scratch = poisoned(stream, attention.scratch_bytes(tokens))?;
+        let scratch = device.buffer_of(&spill)?;
         let call = Call {
             parts: Parts { address: parts.address(), count: self.parts.len(), tokens },
             layer_offset: LAYER_OFFSET,
@@ -92,7 +102,6 @@ impl Step {
             out: out.address(),
             scratch: scratch.address(),
             scale,
-            window: self.window,
             sinks: self.sinks.then_some(sinks.address()),
         };
         stream.replay(&stream.capture(|| {
@@ -102,18 +111,26 @@ impl Step {
         Ok((stream.read_vec(out.address(), want.len())?, want))
     }
 
-    /// A sequence's pages, with NaNs in all that it has not written.
-    fn pages(&self, stream: &Stream, k: &[f16], v: &[f16]) -> Result<Vec<Buffer>> {
-        let Shape { kv_heads, size, .. } = self.shape;
-        let page = |(k, v): (&[f16], &[f16])| {
-            let mut page = vec![f16::NAN; (LAYER_OFFSET + self.shape.page_bytes()) / 2];
-            for (side, rows) in page[LAYER_OFFSET / 2..].chunks_mut(kv_heads * PAGE * size).zip([k, v]) {
-                for (index, row) in rows.chunks(size).enumerate() {
-                    side[(index % kv_heads * PAGE + index / kv_heads) * size..][..size].copy_from_slice(row);
+    /// A sequence's pages, with NaNs in all that it has not written, or its ring. Some of the `new` rows, which lie
+    /// from `first_row` on in the step, may go to `spill` instead.
+    fn place(&self, rows: &[Vec<f16>; 2], new: Range<usize>, spill: &mut [f16], first_row: usize) -> Vec<Vec<f16>> {
+        let (Shape { size, window, .. }, kept) = (self.shape, self.shape.kept());
+        let (span, row) = (kept.span(), kept.row_bytes / 2);
+        let (fill, count) = if window.is_some() { (f16::ZERO, 1) } else { (f16::NAN, new.end.div_ceil(span)) };
+        let mut pages = vec![vec![fill; (LAYER_OFFSET + kept.bytes()) / 2]; count];
+        let spills = window.is_some() && new.len() >= span;
+        for position in 0..new.end {
+            let to = match position.checked_sub(new.start.next_multiple_of(span)).filter(|_| spills) {
+                Some(spilled) => &mut spill[(first_row / 32 + spilled / span) * span * row..],
+                None => {
+                    &mut pages[position / span % count][LAYER_OFFSET / 2 + position % kept.rows() / span * span * row..]
                 }
+            };
+            let heads = rows.iter().flat_map(|rows| rows[position * row / 2..][..row / 2].chunks(size));
+            for (head, values) in heads.enumerate() {
+                to[(head * span + position % span) * size..][..size].copy_from_slice(values);
             }
-            stream.device().buffer_of(&page)
-        };
-        k.chunks(PAGE * kv_heads * size).zip(v.chunks(PAGE * kv_heads * size)).map(page).collect()
+        }
+        pages
     }
 }

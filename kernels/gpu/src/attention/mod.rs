@@ -1,4 +1,4 @@
-//! Causal softmax attention over pages of keys and values: the host's side of `source/attention.cuh`.
+//! Causal softmax attention over pages or a ring of keys and values: the host's side of `source/attention.cuh`.
 
 mod cases;
 mod tile;
@@ -8,9 +8,10 @@ pub(crate) use cases::cases;
 pub use tile::Tile;
 
 use crate::launcher::Kernels;
-use crate::{Error, Info, Launch, PAGE, Parts, Result, Source, Stream};
+use crate::{Error, Info, Kept, Launch, Parts, Result, Source, Stream};
 
 const MERGE_THREADS: usize = 256;
+const KEEP_THREADS: usize = 128;
 
 /// The heads of an attention layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,12 +22,14 @@ pub struct Shape {
     pub kv_heads: usize,
     /// Values in a head: a multiple of 16.
     pub size: usize,
+    /// How many tokens a query sees, itself included, where not all.
+    pub window: Option<usize>,
 }
 
 impl Shape {
-    /// A layer's bytes in a page: the keys as f16 `[kv head][PAGE][size]`, then the values likewise.
-    pub fn page_bytes(&self) -> usize {
-        2 * self.kv_heads * PAGE * self.size * 2
+    /// A layer's rows. A span has the keys as f16 `[kv head][position][size]`, then the values likewise.
+    pub fn kept(&self) -> Kept {
+        Kept { window: self.window, row_bytes: 2 * self.kv_heads * self.size * 2 }
     }
 
     fn group(&self) -> usize {
@@ -39,18 +42,16 @@ impl Shape {
 pub struct Call {
     /// The step. Empty parts in it cost some speed where the others have several tokens.
     pub parts: Parts,
-    /// Where this layer starts in a page. The step's own keys and values are there already.
+    /// Where this layer starts in a page, or with a window in the block. The step's own keys and values are there already.
     pub layer_offset: usize,
     /// The queries as f16 `[token][head][size]`, not scaled.
     pub q: u64,
     /// The result as f32 `[token][head][size]`.
     pub out: u64,
-    /// [`Attention::scratch_bytes`] of any content.
+    /// [`Attention::scratch_bytes`], which start with the rows that spill from a ring.
     pub scratch: u64,
     /// The factor on the scores, above zero.
     pub scale: f32,
-    /// How many tokens a query sees, itself included, where not all. Pages wholly before a window are not read.
-    pub window: Option<usize>,
     /// For each query head, an unscaled f32 score that joins the softmax and has no value.
     pub sinks: Option<u64>,
 }
@@ -65,6 +66,7 @@ struct Args {
     partials: u64,
     sinks: u64,
     layer_offset: u64,
+    spill: u64,
     tokens: i32,
     part_count: i32,
     wave: i32,
@@ -77,7 +79,7 @@ struct Args {
 pub struct Attention {
     /// One for each of [`Self::ROWS`].
     plans: Vec<Plan>,
-    /// Two for each plan.
+    /// Two for each plan, and one for a ring.
     kernels: Kernels,
 }
 
@@ -87,8 +89,8 @@ impl Attention {
 
     /// Chooses the tiles for a device.
     pub fn new(info: &Info, shape: Shape) -> Result<Attention> {
-        let Shape { heads, kv_heads, size } = shape;
-        let valid = size > 0 && heads > 0 && heads.is_multiple_of(kv_heads);
+        let Shape { heads, kv_heads, size, window } = shape;
+        let valid = size > 0 && heads > 0 && window != Some(0) && heads.is_multiple_of(kv_heads);
         let choose = |&rows| valid.then(|| Tile::choose(size, rows, &info.capabilities)).flatten();
         let Some(tiles) = Self::ROWS.iter().map(choose).collect::<Option<Vec<_>>>() else {
             return Err(Error::Unsupported(format!("attention with {heads} heads of {size} on {kv_heads} key heads")));
@@ -99,7 +101,15 @@ impl Attention {
     /// The same with tiles of the caller's choice. The last serves all larger steps.
     pub fn with_tiles(info: &Info, shape: Shape, tiles: &[Tile]) -> Attention {
         let plans: Vec<_> = tiles.iter().map(|&tile| Plan::new(info, shape, tile)).collect();
-        Attention { kernels: Kernels::new(plans.iter().flat_map(Plan::sources)), plans }
+        let (kept, bytes) = (shape.kept(), 2 * shape.size);
+        let keep = format!(
+            "#include \"attention_jobs.cuh\"
+            KERNEL({KEEP_THREADS}) attention_keep(AttentionArgs args) {{
+                {kept}{{args.layer_offset, args.spill}}.keep_last<{bytes}>(args.parts);
+            }}"
+        );
+        let keep = shape.window.map(|_| Source::new("attention_keep", keep));
+        Attention { kernels: Kernels::new(plans.iter().flat_map(Plan::sources).chain(keep)), plans }
     }
 
     /// Its kernels, for compiling them along with others.
@@ -110,7 +120,8 @@ impl Attention {
     /// Bytes of scratch memory for any step of up to `tokens` tokens.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
         let bytes = |plan: &Plan| plan.max_budget() * plan.tile.rows() * (plan.shape.size + 1) * 4;
-        self.plans[..=self.plan_for(tokens)].iter().map(bytes).max().unwrap_or(0)
+        let partials = self.plans[..=self.plan_for(tokens)].iter().map(bytes).max().unwrap_or(0);
+        self.plans[0].shape.kept().spill_bytes(tokens) + partials
     }
 
     fn plan_for(&self, longest_part: usize) -> usize {
@@ -118,16 +129,13 @@ impl Attention {
         Self::ROWS.partition_point(|&most| most < rows).min(self.plans.len() - 1)
     }
 
-    /// Queues two dependent launches, whose geometry does not depend on positions.
+    /// Queues two dependent launches, whose geometry does not depend on positions, and a third if rows may spill.
     ///
     /// They read the parts, the page tables and the rows of earlier steps before they wait for the kernel before them.
     /// So a kernel that writes those must not release its dependents early.
     pub fn launch(&self, stream: &Stream, call: &Call) -> Result<()> {
-        if !(call.scale > 0.0 && call.scale.is_finite()) || call.window == Some(0) {
-            return Err(Error::Unsupported(format!(
-                "attention with scale {} and window {:?}",
-                call.scale, call.window
-            )));
+        if !(call.scale > 0.0 && call.scale.is_finite()) {
+            return Err(Error::Unsupported(format!("attention with scale {}", call.scale)));
         }
         let Parts { address: parts, count, tokens } = call.parts;
         let Some(other_parts) = count.min(tokens).checked_sub(1) else { return Ok(()) };
@@ -137,18 +145,20 @@ impl Attention {
         let row_tiles = (rows.div_ceil(tile.rows()) + other_parts).min(tokens * shape.group().div_ceil(tile.rows()));
         let units = row_tiles * shape.kv_heads;
         let budget = plan.budget(units % plan.wave);
+        let spill_bytes = shape.kept().spill_bytes(tokens);
         let args = Args {
             parts,
             q: call.q,
             out: call.out,
-            partials: call.scratch,
+            partials: call.scratch + spill_bytes as u64,
             sinks: call.sinks.unwrap_or(0),
             layer_offset: call.layer_offset as u64,
+            spill: call.scratch,
             tokens: tokens as i32,
             part_count: count as i32,
             wave: plan.wave as i32,
             budget: budget as i32,
-            window: call.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            window: shape.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
             scale: call.scale,
         };
         // Of several parts, the short ones may each take blocks beyond the budget.
@@ -158,7 +168,12 @@ impl Attention {
 
         let threads = rows.min(tile.rows()) * shape.size / 4 * plan.merge_ways();
         let launch = Launch::new([threads.div_ceil(MERGE_THREADS), units.min(budget.div_ceil(2)), 1], MERGE_THREADS);
-        self.kernels.launch(stream, 2 * index + 1, launch.dependent(), &[&args])
+        self.kernels.launch(stream, 2 * index + 1, launch.dependent(), &[&args])?;
+        if spill_bytes > 0 {
+            let launch = Launch::new([shape.kept().rows(), count, 1], KEEP_THREADS);
+            self.kernels.launch(stream, 2 * self.plans.len(), launch, &[&args])?;
+        }
+        Ok(())
     }
 }
 
@@ -192,7 +207,7 @@ impl Plan {
     }
 
     fn sources(&self) -> [Source; 2] {
-        let (Shape { heads, kv_heads, size }, tile) = (self.shape, self.tile);
+        let (Shape { heads, kv_heads, size, .. }, tile, kept) = (self.shape, self.tile, self.shape.kept());
         let Tile { teams, team, bands, keys, stages, blocks } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
         let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
@@ -202,6 +217,7 @@ impl Plan {
             let text = format!(
                 "#include \"{header}\"
                 struct S {{
+                    using Kept = ::{kept};
                     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, SHARED = {shared};
                     static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, ROWS = {rows};
                     static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small};

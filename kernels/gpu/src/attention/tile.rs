@@ -35,7 +35,7 @@ impl Tile {
         let few = |bands| {
             let tile =
                 |(team, keys, stages)| Tile::new(1, team, bands, keys, stages, (512 / size / stages).clamp(1, 4));
-            [(4, 64, 2), (4, 64, 1), (2, 32, 1), (1, 32, 1), (1, 16, 1)].map(tile)
+            [(4, 64, 2), (4, 64, 1), (2, 32, 1), (1, 32, 1), (1, 16, 1), (4, 16, 1)].map(tile)
         };
         // For heads of 256 on an H100, the three reach 355, 275 and 275 TFLOP/s.
         let many = match size {
@@ -43,6 +43,8 @@ impl Tile {
             // Plain copies pass through registers, which leaves too few for two bands.
             65..=128 if !can.async_copy => vec![Tile::new(8, 1, 1, 64, 1, 1)],
             65..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
+            // For heads of 512 they need 210, 96 and 64 KiB of shared memory.
+            257.. => vec![Tile::new(2, 4, 2, 64, 1, 1), Tile::new(4, 2, 1, 16, 1, 1), Tile::new(2, 2, 1, 16, 1, 1)],
             _ => vec![Tile::new(4, 2, 2, 64, 1, 1), Tile::new(8, 1, 1, 32, 1, 1), Tile::new(4, 1, 1, 32, 1, 1)],
         };
         let candidates = match rows {
@@ -76,15 +78,19 @@ impl Tile {
     /// Bytes of shared memory. The kernel asserts that it agrees.
     pub(super) fn shared(&self, size: usize) -> usize {
         let padding = if size >= 64 && size.is_power_of_two() { 0 } else { 16 };
-        let posts = if self.team > 1 { 2 * self.rows() * (2 * self.keys + 4 * self.team) } else { 0 };
+        let posts = if self.team > 1 && self.keys >= 16 * self.team {
+            2 * self.rows() * (2 * self.keys + 4 * self.team)
+        } else {
+            0
+        };
         (self.rows() + 2 * self.stages * self.keys) * (2 * size + padding) + posts
     }
 }
 
 #[test]
-fn every_card_has_tiles_for_heads_up_to_256() {
+fn every_card_has_tiles_for_heads_up_to_512() {
     for can in [Capabilities::TURING, Capabilities::AMPERE, Capabilities::HOPPER] {
-        for size in (16..=256).step_by(16) {
+        for size in (16..=256).step_by(16).chain([384, 512]) {
             assert!([1, 40, 1000].iter().all(|&rows| Tile::choose(size, rows, &can).is_some()), "{size} on {can:?}");
         }
         assert_eq!(Tile::choose(72, 1, &can), None);

@@ -30,6 +30,7 @@ const HEADERS: &[(&str, &str)] = headers![
     "matvec.cuh",
     "matvec_input.cuh",
     "prelude.cuh",
+    "ring.cuh",
     "route.cuh",
     "runs.cuh",
     "row.cuh",
