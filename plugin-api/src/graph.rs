@@ -168,13 +168,16 @@ pub struct Experts {
     /// Added to the products of gate, up and down, before all else. Each is `[its rows, experts]`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub biases: Option<Box<[Weight; 3]>>,
+    /// For each expert, a factor on its result that takes no part in the mixing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scales: Option<Weight>,
 }
 
 impl Experts {
     /// Plain SwiGLU experts, mixed by a softmax, of which other kinds change a few fields.
     pub fn swiglu(used: usize, [gate, up, down]: [Weight; 3]) -> Experts {
         let (mixing, activation) = (Mixing::Softmax, Function::Silu);
-        Experts { used, mixing, activation, gate, up, down, limit: None, up_offset: None, biases: None }
+        Experts { used, mixing, activation, gate, up, down, limit: None, up_offset: None, biases: None, scales: None }
     }
 }
 

@@ -74,7 +74,7 @@ DEVICE void announce(Post* post, u32 ticket) {
 // which is computed while the experts' weights are on their way.
 template <class Shape, class Row, class Aside>
 DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchange io, const float* rank, const float* weights,
-                       Row x, Aside begin_aside) {
+                       const float* scales, Row x, Aside begin_aside) {
     using Gate = Stream<typename Shape::Gate, 1>;
     using Up = Stream<typename Shape::Up, 1>;
     constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = Shape::Gate::ROWS, RUNS = ceil_div(Shape::HIDDEN, ROWS);
@@ -106,7 +106,7 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     TRACE(11);
 
     if (warp == 0) {
-        const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights);
+        const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights, scales);
         const u64 slot = directory->slots[own.expert];
         const u32 missed = ballot(lane < Shape::USED && !slot);
         const int by_link = directory->stacks[0] ? orders->by_link[__popc(missed)] : 0;

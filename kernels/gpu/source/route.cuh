@@ -16,7 +16,8 @@ DEVICE u32 rank_key(float x) {
 
 // All lanes call it with the same rows of COUNT values. Lane i < USED gets the expert with the i-th highest rank, the
 // first of equals; the other lanes get expert 0 and factor 0. Whatever the ranks, the experts are valid and distinct.
-template <int COUNT, int USED, Mixing MIXING> DEVICE Choice route(const float* rank, const float* weights) {
+// `scales` is null, or has a last factor for each expert.
+template <int COUNT, int USED, Mixing MIXING> DEVICE Choice route(const float* rank, const float* weights, const float* scales) {
     static_assert(0 < USED && USED <= COUNT && USED <= WARP);
     constexpr int OWN = ceil_div(COUNT, WARP);
     const int lane = lane_index();
@@ -39,10 +40,11 @@ template <int COUNT, int USED, Mixing MIXING> DEVICE Choice route(const float* r
     constexpr int LANES = USED <= 4 ? 4 : USED <= 8 ? 8 : USED <= 16 ? 16 : WARP;
     const bool chosen = lane < USED;
     float factor = weights[expert];
+    const float scale = scales ? scales[expert] : 1.f;
     if constexpr (MIXING == Mixing::Softmax) factor = fast_exp(factor - warp_max<LANES>(chosen ? factor : -INFINITE));
     if constexpr (MIXING != Mixing::Plain) {
         float sum = warp_sum<LANES>(chosen ? factor : 0.f);
         factor = sum == 0.f ? 0.f : factor * fast_reciprocal(sum);
     }
-    return {expert, chosen ? factor : 0.f};
+    return {expert, chosen ? factor * scale : 0.f};
 }

@@ -94,6 +94,9 @@ impl Work {
                 mixing,
                 routes,
             );
+            if let Some(scales) = &step.scales {
+                routes.iter_mut().for_each(|route| route.factor *= scales[route.expert as usize]);
+            }
         });
         let x = rows.all(&self.pool, &step.x, &mut self.inputs[0]);
         self.kernels.experts([&step.gate, &step.up, &step.down], step.activation, x, &self.routes, out);

@@ -110,7 +110,8 @@ impl<'a> Code<'a> {
         (Source::new(name, text), operands)
     }
 
-    fn constant(&mut self, vector: &Vector) -> String {
+    /// An expression for the address of a vector, which the next functor prefetches.
+    pub fn constant(&mut self, vector: &Vector) -> String {
         let operand = self.dense.place_vector(vector);
         let address = self.argument(operand);
         _ = write!(self.prefetch, " prefetch_floats({address}, {});", vector.len());

@@ -19,6 +19,7 @@ use crate::runner::Result;
 
 /// As in `row.cuh`.
 pub const ROW_THREADS: usize = 256;
+const LARGEST_HALF: f32 = 65504.0;
 
 /// The steps that a program is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -216,6 +217,21 @@ impl Writer<'_, '_> {
         out
     }
 
+    /// The same for values of any size. Where they may be too large, each row has a unit, which is given too.
+    pub fn halves_in_units(&mut self, value: &Expr) -> (Operand, Option<Operand>) {
+        if value.bound() <= LARGEST_HALF {
+            return (self.halves(value), None);
+        }
+        let [out, units] = [2 * value.width, 4].map(|bytes| self.temporary(move |tokens, _| bytes * tokens));
+        let mut code = self.code();
+        let (row, [to, to_units]) = (code.row(value), [out, units].map(|operand| code.argument(operand)));
+        let body = format!("store_in_units({row}, (u16*){to}, (float*){to_units});");
+        let kernel = code.kernel("store", "row_units.cuh", &ROW_THREADS.to_string(), &body);
+        let kernel = self.fused(kernel);
+        self.push_rows(kernel, 1);
+        (out, Some(units))
+    }
+
     fn push_rows(&mut self, kernel: Fused, rows: usize) {
         let dependent = self.dependent();
         self.push(move |frame| {
@@ -223,9 +239,11 @@ impl Writer<'_, '_> {
         });
     }
 
-    pub fn epilogue(&mut self, end: &End) -> (Epilogue, Vec<Operand>) {
+    /// `units` has a factor on each token's results.
+    pub fn epilogue(&mut self, end: &End, units: Option<Operand>) -> (Epilogue, Vec<Operand>) {
         let mut code = self.code();
-        let body = format!("{}(token, column, result);", code.end(end));
+        let unit = units.map_or_else(String::new, |units| format!(" * load_settled<1>({}, token)[0]", code.argument(units)));
+        let body = format!("{}(token, column, result{unit});", code.end(end));
         let (header, operands) = code.finish();
         (Epilogue { header, parameters: "Args a".into(), body }, operands)
     }
@@ -280,7 +298,7 @@ impl Writer<'_, '_> {
     fn conv(&mut self, step: &plan::Conv) -> Result<()> {
         let (x, dependent) = (step.x, self.dependent());
         let shape = ConvShape { channels: x.width, taps: step.taps.len() / x.width, x: self.columns(x) };
-        let (epilogue, operands) = self.epilogue(&step.end);
+        let (epilogue, operands) = self.epilogue(&step.end, None);
         let conv = Conv::new(shape, &epilogue)?;
         let (state_offset, taps) = (self.state(1, shape.state_bytes()), self.all.dense.place_vector(&step.taps));
         self.needs(conv.sources());

@@ -27,6 +27,7 @@ pub struct PassExperts {
     buffers: [Operand; 6],
     rank: Operand,
     weights: Operand,
+    scales: Operand,
     to_cpu: Fused,
     /// Its `n` tells whether the CPU has a share.
     sum: Fused,
@@ -34,9 +35,9 @@ pub struct PassExperts {
 
 impl Writer<'_, '_> {
     pub fn pass_products(&mut self, x: &Expr, products: &[(Matrix, End)]) -> Result<()> {
-        let x = self.halves(x);
+        let (x, units) = self.halves_in_units(x);
         for (matrix, end) in products {
-            let (epilogue, operands) = self.epilogue(end);
+            let (epilogue, operands) = self.epilogue(end, units);
             let gemm = Gemm::new(self.all.device.info(), shape_of(matrix), &epilogue)?;
             let weights = self.all.dense.place(&matrix.data);
             self.needs(gemm.sources());
@@ -91,7 +92,8 @@ impl Writer<'_, '_> {
         let kernel = code.kernel("experts_sum", "row.cuh", &ROW_THREADS.to_string(), &body);
         let (sum, [rank, weights]) =
             (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
-        let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, to_cpu, sum };
+        let scales = step.scales.as_ref().map_or(Operand::Value(0), |scales| self.all.dense.place_vector(scales));
+        let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, scales, to_cpu, sum };
         self.insert(Task::Experts(Box::new(experts)));
         Ok(())
     }
@@ -172,7 +174,7 @@ impl PassExperts {
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
         let biases = cache.layers[self.layer].biases.map_or([0; 3], |biases| biases.map(|biases| frame.get(biases)));
-        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases };
+        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases, scales: frame.get(self.scales) };
         let multiply = |table: u64| Ok(self.experts.multiply(frame.stream, &routing, table, x, pairs)?);
         let rows = Launch::new([frame.tokens, 1, 1], ROW_THREADS);
         let (layer, mut absent) = (&cache.layers[self.layer], cache.absent(self.layer));

@@ -139,7 +139,10 @@ impl<'a> Checked<'a> {
                 let grouped = k == v && k.is_multiple_of(size) && width.is_multiple_of(k);
                 ensure!(grouped, "{heads} heads of {size} do not fit keys of {k} and values of {v}");
                 let window = with.window.unwrap_or(1);
-                ensure!((1..=WIDEST_WINDOW).contains(&window), "a window has 1 to {WIDEST_WINDOW} tokens, not {window}");
+                ensure!(
+                    (1..=WIDEST_WINDOW).contains(&window),
+                    "a window has 1 to {WIDEST_WINDOW} tokens, not {window}"
+                );
                 sized(&with.sinks, &[heads])?;
             }
             Op::Conv { taps, .. } => {
@@ -163,6 +166,7 @@ impl<'a> Checked<'a> {
                 for (bias, rows) in with.biases.iter().flat_map(|biases| biases.iter().zip([hidden, hidden, width])) {
                     sized(&Some(bias.clone()), &[rows * count])?;
                 }
+                sized(&with.scales, &[count])?;
                 ensure!(with.limit.is_none_or(|limit| limit > 0.0), "the experts' limit is not above zero");
                 ensure!(inputs[2] == count, "{count} experts have {} weights", inputs[2]);
                 let allowed = count <= MOST_EXPERTS && (1..=count.min(MOST_USED)).contains(&used);
@@ -181,7 +185,8 @@ fn weights_of(op: &Op) -> Vec<&Weight> {
         Op::Rope { with, .. } => with.divisors.iter().collect(),
         Op::Attention { with, .. } => with.sinks.iter().collect(),
         Op::Experts { with, .. } => {
-            [&with.gate, &with.up, &with.down].into_iter().chain(with.biases.as_deref().into_iter().flatten()).collect()
+            let biases = with.biases.as_deref().into_iter().flatten();
+            [&with.gate, &with.up, &with.down].into_iter().chain(biases).chain(&with.scales).collect()
         }
         Op::Slice { .. } | Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. } => vec![],
         Op::DeltaRule { .. } => vec![],

@@ -120,6 +120,13 @@ impl Expr {
             && self.operands().into_iter().all(Expr::is_pointwise)
     }
 
+    /// A magnitude that none of its values exceeds, whatever it reads.
+    pub fn bound(&self) -> f32 {
+        let Term::RmsNorm { size, weight, .. } = &self.term else { return f32::INFINITY };
+        (*size as f32).sqrt()
+            * weight.as_ref().map_or(1.0, |weight| weight.iter().fold(0.0, |most, w| w.abs().max(most)))
+    }
+
     /// The buffers that it reads, some perhaps twice.
     pub fn reads(&self) -> Vec<Buffer> {
         match self.term {

@@ -98,6 +98,7 @@ impl Planner<'_> {
                 x: self.expr(*x)?,
                 used: with.used,
                 mixing: mixing(with.mixing),
+                scales: self.vector(&with.scales)?,
                 activation: Activation {
                     function: function(with.activation),
                     limit: with.limit,

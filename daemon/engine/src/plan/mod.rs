@@ -105,6 +105,7 @@ pub struct Experts {
     pub weights: View,
     pub used: usize,
     pub mixing: Mixing,
+    pub scales: Option<Vector>,
     pub activation: Activation,
     pub gate: Stack,
     pub up: Stack,

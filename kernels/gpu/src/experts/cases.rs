@@ -62,8 +62,10 @@ fn routed(stream: &Stream, experts: &Experts, tokens: usize) -> Result<(Routing,
     let buffers =
         [poisoned(stream, pairs)?, poisoned(stream, pairs)?, poisoned(stream, 4 * count)?, poisoned(stream, scratch)?];
     let [ids, factors, counts, scratch] = buffers.each_ref().map(Buffer::address);
-    let (routing, rows) =
-        (Routing { tokens, ids, factors, counts, scratch, biases: [0; 3] }, stream.device().buffer_of(&rows)?);
+    let (routing, rows) = (
+        Routing { tokens, ids, factors, counts, scratch, biases: [0; 3], scales: 0 },
+        stream.device().buffer_of(&rows)?,
+    );
     experts.route(stream, &routing, rows.address(), rows.address())?;
     stream.sync().map(|()| (routing, buffers, want))
 }
@@ -93,7 +95,9 @@ fn multiply(stream: &Stream, experts: &Experts, tokens: usize) -> Result<Outputs
     let biases = biases.collect::<Result<Vec<_>>>()?;
     let slot = |expert| device.buffer_of(&stacks.each_ref().map(|stack| padded(stack.matrix(expert))).concat());
     let slots = (0..count).map(slot).collect::<Result<Vec<_>>>()?;
-    let mut x = random::values(tokens * width, 4);
+    // Without a limit, hidden values are to pass the range of f16.
+    let factor = if activation.limit.is_some() { 1.0 } else { 512.0 };
+    let mut x = Vec::from_iter(random::values(tokens * width, 4).iter().map(|x| x * factor));
     let (input, out) = (device.buffer_of(&halves(&mut x))?, poisoned(stream, 4 * tokens * used * width)?);
     let (mut routing, _buffers, routes) = routed(stream, experts, tokens)?;
     routing.biases.iter_mut().zip(&biases).for_each(|(address, buffer)| *address = buffer.address());

@@ -19,7 +19,8 @@ const FAMILIES: [Family; 2] = [
 
 const ROUTE: usize = 0;
 const GROUP: usize = 1;
-const PRODUCTS: usize = 2;
+const FIT: usize = 2;
+const PRODUCTS: usize = 3;
 
 /// One layer's routed experts.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +64,8 @@ pub struct Routing {
     pub scratch: u64,
     /// `f32 [expert][row]` for gate, up and down, where the shape has biases.
     pub biases: [u64; 3],
+    /// `f32 [expert]`: a last factor for each, or 0 for none.
+    pub scales: u64,
 }
 
 /// Routes many tokens, and multiplies each expert with all of its tokens at once.
@@ -77,8 +80,9 @@ pub struct Experts {
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Pass {
-    addresses: [u64; 7],
+    addresses: [u64; 8],
     biases: [u64; 3],
+    scales: u64,
     tokens: i32,
     batch_len: i32,
     batch_count: i32,
@@ -108,6 +112,7 @@ impl Experts {
         let mut sources = vec![
             source("experts_route", "128", ", float* rank, float* weights", "route_tokens<S>(pass, rank, weights)"),
             source("experts_group", "256", "", "group_pairs<S>(pass)"),
+            source("experts_fit", "256", "", "fit_hidden<S>(pass)"),
         ];
         let products = [
             (
@@ -140,7 +145,7 @@ impl Experts {
 
     /// The size of [`Routing::scratch`] for up to `tokens` tokens.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.scratch_offsets(tokens)[4] as usize
+        self.scratch_offsets(tokens)[5] as usize
     }
 
     /// Fills `routing` from the f32 rows at `rank` and `weights`.
@@ -158,6 +163,13 @@ impl Experts {
     /// the rows of experts that are left out stay as they are. One routing serves any number of calls.
     pub fn multiply(&self, stream: &Stream, routing: &Routing, slots: u64, x: u64, out: u64) -> Result<()> {
         self.product(0, stream, routing, slots, x)?;
+        let pass = self.pass(routing);
+        self.kernels.launch(
+            stream,
+            FIT,
+            Launch::new([(routing.tokens * self.shape.used).div_ceil(256), 1, 1], 256),
+            &[&pass],
+        )?;
         self.product(1, stream, routing, slots, out)
     }
 
@@ -174,22 +186,30 @@ impl Experts {
         self.tiles.iter().position(|&(from, _)| average >= from).expect("the last family takes any number")
     }
 
-    /// Of the hidden values, the turns, the sorted pairs, the batches, and the end.
-    fn scratch_offsets(&self, tokens: usize) -> [u64; 5] {
+    /// Of the hidden values, their coarse copies, the turns, the sorted pairs, the batches, and the end.
+    fn scratch_offsets(&self, tokens: usize) -> [u64; 6] {
         let (pairs, mut end) = (tokens * self.shape.used, 0);
-        [0, 2 * self.shape.hidden, 4, 4, 16].map(|bytes| {
+        [0, 2 * self.shape.hidden, 2 * self.shape.hidden, 4, 4, 16].map(|bytes| {
             end += (pairs * bytes).next_multiple_of(16) as u64;
             end
         })
     }
 
-    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch, biases }: &Routing) -> Pass {
-        let [hidden, turns, sorted, batches, _] = self.scratch_offsets(tokens).map(|offset| scratch + offset);
+    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch, biases, scales }: &Routing) -> Pass {
+        let [hidden, coarse, turns, sorted, batches, _] = self.scratch_offsets(tokens).map(|offset| scratch + offset);
         let (pairs, len) = (tokens * self.shape.used, self.tiles[self.choose(tokens)].1[0].tokens);
         // Each expert with a token can leave one batch short.
         let count = (pairs + pairs.min(self.shape.count) * (len - 1)) / len;
-        let addresses = [ids, factors, counts, hidden, turns, sorted, batches];
-        Pass { addresses, biases, tokens: tokens as i32, batch_len: len as i32, batch_count: count as i32, pad: 0 }
+        let addresses = [ids, factors, counts, hidden, coarse, turns, sorted, batches];
+        Pass {
+            addresses,
+            biases,
+            scales,
+            tokens: tokens as i32,
+            batch_len: len as i32,
+            batch_count: count as i32,
+            pad: 0,
+        }
     }
 }
 
