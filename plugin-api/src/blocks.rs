@@ -3,7 +3,7 @@
 use crate::{Attention, Experts, Function, Header, Layer, Mixing, Result, Rope, Value, Weight, refuse};
 
 /// Far above any model's, and low enough that a corrupt file cannot ask for much memory.
-const MAX_HEAD_SIZE: usize = 4096;
+pub(crate) const MAX_HEAD_SIZE: usize = 4096;
 
 /// What every decoder has around its layers.
 pub struct Trunk {
@@ -28,6 +28,11 @@ pub struct Trunk {
 impl Trunk {
     /// Reads it from a file.
     pub fn read(header: &Header) -> Result<Trunk> {
+        Trunk::with_norm(header, "output_norm")
+    }
+
+    /// The same where the norm before the head has another name.
+    pub fn with_norm(header: &Header, norm: &str) -> Result<Trunk> {
         let (blocks, drafts) = (header.size("block_count")?, header.get_or("nextn_predict_layers", 0)?);
         if drafts >= blocks || blocks > header.tensors.len() {
             let tensors = header.tensors.len();
@@ -42,7 +47,7 @@ impl Trunk {
             width,
             context: header.size("context_length")?,
             epsilon: header.get("attention.layer_norm_rms_epsilon")?,
-            output_norm: header.weight("output_norm", [width])?,
+            output_norm: header.weight(norm, [width])?,
             output: header.optional_weight("output", table)?.unwrap_or_else(|| embedding.clone()),
             embedding,
             draft_tensors: (blocks - drafts..blocks).flat_map(|index| header.layer(index).names()).collect(),
@@ -161,6 +166,14 @@ impl Moe {
     pub fn require(header: &Header) -> Result<Moe> {
         header.size("expert_count")?;
         Ok(Moe::read(header)?.expect("the file has experts"))
+    }
+
+    /// Refuses a file that names another function on the router's logits than a sigmoid.
+    pub fn expect_sigmoid(header: &Header) -> Result<()> {
+        match header.get_or("expert_gating_func", 2_usize)? {
+            2 => Ok(()),
+            other => refuse!("expert_gating_func is {other}, and only 2, a sigmoid, is supported"),
+        }
     }
 
     /// Applies a layer's router and experts to `x`, of `width` values.

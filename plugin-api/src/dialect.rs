@@ -60,6 +60,9 @@ pub struct Thinking {
     pub switch: Option<String>,
     /// Markers that wrap the answer after the reasoning, and are dropped.
     pub answer: Option<[String; 2]>,
+    /// Where reasoning and answer are messages of their own: the header that an answer must have, and then any others
+    /// that may come before text. They are dropped.
+    pub headers: Vec<String>,
 }
 
 /// The syntax of tool calls: blocks of `open`, calls, `close`.
@@ -95,11 +98,13 @@ pub enum CallForm {
     Named {
         /// Comes before the name.
         name_open: String,
-        /// Comes between the name and the object; may be empty.
+        /// Comes between the name and the object; may be empty. The model may vary all but its last tag.
         name_close: String,
         /// If given, the object is not quite JSON: keys are bare, and strings stand unescaped between two of these.
         quote: Option<String>,
     },
+    /// `name(key='text', other=1)`, in a list where the block is shared.
+    Python,
 }
 
 impl Default for CallForm {
@@ -172,7 +177,7 @@ impl Dialect {
             open: "<think>\n".into(),
             close: "\n</think>\n\n".into(),
             switch: template.contains("enable_thinking").then(|| "enable_thinking".into()),
-            answer: None,
+            ..Thinking::default()
         });
         let calls = template.contains("<tool_call>").then(|| {
             if !template.contains("<function=") {

@@ -2,17 +2,13 @@
 
 use std::f64::consts::TAU;
 
+use crate::blocks::MAX_HEAD_SIZE;
 use crate::{Header, Pairing, Result, Rope, refuse};
 
 impl Rope {
     /// The file's rotation for heads of this size, with linear or YaRN scaling and the divisors in `rope_freqs`.
     pub fn read(header: &Header, head_size: usize, pairing: Pairing) -> Result<Rope> {
-        let turned = header.size_or("rope.dimension_count", head_size)?;
-        let base = f64::from(header.get_or("rope.freq_base", 1e4_f32)?);
-        if turned % 2 != 0 || turned > head_size || base <= 1.0 {
-            refuse!("RoPE cannot turn {turned} of a head's {head_size} values with the base {base}");
-        }
-        let pairs = turned / 2;
+        let (pairs, base) = pairs_and_base(header, "", head_size)?;
         let factor = header.get_or("rope.scaling.factor", header.get_or("rope.scale_linear", 0_f32)?)?;
         let factor = if factor > 0.0 { f64::from(factor) } else { 1.0 };
         let mut amplitude = header.get_or("rope.scaling.attn_factor", 1_f32)?;
@@ -37,6 +33,23 @@ impl Rope {
             amplitude,
         })
     }
+
+    /// The rotation of layers with a window, where the file gives them their own under keys that end in `_swa`.
+    /// It is never scaled.
+    pub fn local(header: &Header, head_size: usize, pairing: Pairing) -> Result<Rope> {
+        let (pairs, base) = pairs_and_base(header, "_swa", head_size)?;
+        let frequencies = (0..pairs).map(|i| base.powf(-(i as f64) / pairs as f64) as f32).collect();
+        Ok(Rope { head_size, pairing, frequencies, divisors: None, amplitude: 1.0 })
+    }
+}
+
+fn pairs_and_base(header: &Header, suffix: &str, head_size: usize) -> Result<(usize, f64)> {
+    let turned = header.size_or(&format!("rope.dimension_count{suffix}"), head_size)?;
+    let base = f64::from(header.get_or(&format!("rope.freq_base{suffix}"), 1e4_f32)?);
+    if turned % 2 != 0 || turned > head_size.min(MAX_HEAD_SIZE) || base <= 1.0 {
+        refuse!("RoPE cannot turn {turned} of a head's {head_size} values with the base {base}");
+    }
+    Ok((turned / 2, base))
 }
 
 /// YaRN (Peng et al., 2023) leaves the pairs that turned often in the original context, slows those that hardly

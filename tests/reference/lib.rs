@@ -9,7 +9,20 @@ use hearth_models::{Model, Plugins};
 use serde::Deserialize;
 
 /// The fixtures: one for each architecture, and `mixtral`, which is `llama` with experts.
-pub const NAMES: [&str; 8] = ["qwen35moe", "qwen35", "qwen3moe", "qwen3", "llama", "mixtral", "granitemoe", "flint"];
+pub const NAMES: [&str; 12] = [
+    "qwen35moe",
+    "qwen35",
+    "qwen3moe",
+    "qwen3",
+    "llama",
+    "mixtral",
+    "granitemoe",
+    "flint",
+    "gemma4",
+    "kolibri1",
+    "lfm2moe",
+    "gpt-oss",
+];
 
 /// What transformers computes in `f32`.
 #[derive(Deserialize)]

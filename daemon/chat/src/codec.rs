@@ -86,11 +86,12 @@ pub fn markers(dialect: &Dialect) -> String {
     let mut all = Vec::new();
     if let Some(thinking) = &dialect.thinking {
         all.extend([&thinking.open, &thinking.close].into_iter().chain(thinking.answer.iter().flatten()));
+        all.extend(&thinking.headers);
     }
     if let Some(calls) = &dialect.calls {
         all.extend([&calls.open, &calls.close]);
         match &calls.form {
-            CallForm::Json { .. } => {}
+            CallForm::Json { .. } | CallForm::Python => {}
             CallForm::Named { name_open, name_close, quote } => {
                 all.extend([name_open, name_close].into_iter().chain(quote))
             }

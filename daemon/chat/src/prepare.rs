@@ -77,7 +77,15 @@ impl Preparer<'_> {
         let barred = chat.tools.is_empty() || chat.tool_choice == ToolChoice::None;
         if expects_calls && barred {
             let opener = codec.tokenizer.split(calls.open.as_bytes()).find_map(|(_, special)| special);
-            logit_bias.extend(opener.map(|id| (id, f32::NEG_INFINITY)));
+            // Where thinking starts with the same token, calls can only be dropped.
+            let thinks = |id: &u32| {
+                codec
+                    .dialect
+                    .thinking
+                    .iter()
+                    .any(|it| it.open.as_bytes().starts_with(codec.tokenizer.vocabulary.bytes(*id)))
+            };
+            logit_bias.extend(opener.filter(|id| !thinks(id)).map(|id| (id, f32::NEG_INFINITY)));
         }
         let mut reader = Reader::new(codec.clone(), stops, &prompt.tokens, request.echo && !is_chat);
         let score_prompt = request.echo && !is_chat && request.logprobs.is_some();

@@ -1,5 +1,6 @@
 //! Each architecture against transformers, on each set-up and however the tokens are cut into steps.
 
+mod large;
 mod served;
 
 use std::iter::repeat_n;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use hearth_engine::state::{Kind, PAGE, Part, Region};
 use hearth_engine::{GpuOptions, Machine, MachineOptions, Runner, RunnerOptions};
 use hearth_gpu::{Device, Emulation, Options};
+use hearth_models::Model;
 use hearth_quant::Format;
 use hearth_reference::{Expected, NAMES};
 
@@ -32,6 +34,8 @@ set_ups! {
     cpu_with_one_thread: cpu(1), NAMES;
     cpu_with_three_threads: cpu(3), NAMES;
     emulated_with_some_experts: emulated(resident(40)), ["qwen35moe"];
+    #[ignore = "slow"]
+    emulated_with_windows: emulated(resident(50)), ["gemma4", "gpt-oss"];
     #[ignore = "slow"]
     emulated_with_all_experts: emulated(resident(100)), NAMES;
     #[ignore = "slow"]
@@ -84,27 +88,31 @@ fn schedules(len: usize) -> [(&'static str, Vec<Vec<usize>>); 4] {
     ]
 }
 
-fn check((machine, has_card): &SetUp, names: &[&str]) {
-    for name in names {
-        let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
-        let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
-        assert_eq!(runner.on_card(), *has_card, "{name} is not where the set-up wants it");
-        let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
-        for (way, steps) in schedules(tokens.len()) {
-            let mut sequences: Vec<_> = steps.iter().map(|steps| Sequence::new(&mut runner, &tokens, steps)).collect();
-            if sequences.len() > 1 {
-                // Other tokens in the same steps, so that one sequence's state cannot pass for another's.
-                let reversed: Vec<_> = tokens.iter().rev().copied().collect();
-                sequences.insert(0, Sequence::new(&mut runner, &reversed, &[5, 1, 1, 1, 2, 30, 1, 1, 1, 1]));
-            }
-            while step(&mut runner, &mut sequences) {}
-            for (index, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| sequence.tokens == tokens) {
-                let tolerance = if *has_card && way != "token by token" { TOLERANCE_OF_PASSES } else { TOLERANCE };
-                judge(&format!("{name}, {way}, sequence {index}"), &sequence.logits, &expected, tolerance);
-            }
+fn check(set_up: &SetUp, names: &[&str]) {
+    names
+        .iter()
+        .for_each(|name| check_model(set_up, &hearth_reference::model(name), &hearth_reference::expected(name)));
+}
+
+fn check_model((machine, has_card): &SetUp, model: &Model, expected: &Expected) {
+    let name = &model.name;
+    let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
+    assert_eq!(runner.on_card(), *has_card, "{name} is not where the set-up wants it");
+    let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
+    for (way, steps) in schedules(tokens.len()) {
+        let mut sequences: Vec<_> = steps.iter().map(|steps| Sequence::new(&mut runner, &tokens, steps)).collect();
+        if sequences.len() > 1 {
+            // Other tokens in the same steps, so that one sequence's state cannot pass for another's.
+            let reversed: Vec<_> = tokens.iter().rev().copied().collect();
+            sequences.insert(0, Sequence::new(&mut runner, &reversed, &[5, 1, 1, 1, 2, 30, 1, 1, 1, 1]));
         }
-        println!("{:?}", runner.status());
+        while step(&mut runner, &mut sequences) {}
+        for (index, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| sequence.tokens == tokens) {
+            let tolerance = if *has_card && way != "token by token" { TOLERANCE_OF_PASSES } else { TOLERANCE };
+            judge(&format!("{name}, {way}, sequence {index}"), &sequence.logits, expected, tolerance);
+        }
     }
+    println!("{:?}", runner.status());
 }
 
 struct Sequence {

@@ -3,12 +3,9 @@
 mod dialect;
 
 use hearth_plugin::{Attention, Builder, Dialect, Family, Graph, Header, Heads, Layer, Mixing, Moe, Pairing, Result};
-use hearth_plugin::{Rope, Trunk, Value, refuse};
+use hearth_plugin::{Rope, Trunk, Value};
 
 hearth_plugin::export!(Flint);
-
-/// The value of `expert_gating_func` for a sigmoid.
-const SIGMOID: usize = 2;
 
 struct Flint {
     trunk: Trunk,
@@ -59,10 +56,7 @@ impl Family for Flint {
 
 impl Flint {
     fn read(header: &Header) -> Result<Flint> {
-        let gating = header.get_or("expert_gating_func", SIGMOID)?;
-        if gating != SIGMOID {
-            refuse!("expert_gating_func is {gating}, and only {SIGMOID}, a sigmoid, is supported");
-        }
+        Moe::expect_sigmoid(header)?;
         let scale = header.get_or("expert_weights_scale", 1.0)?;
         Ok(Flint {
             trunk: Trunk::read(header)?,

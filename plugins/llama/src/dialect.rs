@@ -39,6 +39,7 @@ pub fn dialect(header: &Header) -> Dialect {
             close: "</think>".into(),
             switch: Some("thinking".into()),
             answer: Some(["<response>".into(), "</response>".into()]),
+            ..Thinking::default()
         });
     }
     dialect

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hearth_plugin::{CallForm, Calls, Tags, Thinking};
+use hearth_plugin::{CallForm, Calls, Thinking};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
@@ -26,6 +26,8 @@ const BITS: usize = 64;
 pub struct Shape<'a> {
     /// The model may start by thinking. The reasoning itself is free, and is not shown to the grammar.
     pub thinking: Option<&'a Thinking>,
+    /// What comes before an answer that is no call.
+    pub header: &'a str,
     /// The answer may be JSON with this schema, which may be strict.
     pub json: Option<(Value, bool)>,
     /// The answer may be text that does not start like a bare call.
@@ -62,7 +64,8 @@ impl Shape<'_> {
     fn write(&self, tokenizer: &Tokenizer) -> Result<String> {
         let mut grammar = Grammar { tokenizer, rules: Vec::new(), bytes: 0 };
         let mut answers = Vec::new();
-        answers.extend(self.json.clone().map(|(schema, strict)| grammar.rule(json_rule(schema, strict))));
+        let json = self.json.clone().map(|(schema, strict)| grammar.rule(json_rule(schema, strict)));
+        answers.extend(json.map(|json| format!("{} {json}", grammar.marker(self.header))));
         answers.extend(self.text.then(|| format!(r"/[^{{\[\s]{ANY}/")));
         if !self.tools.is_empty() {
             answers.push(grammar.blocks(self)?);
@@ -83,6 +86,16 @@ pub fn json_rule(schema: Value, strict: bool) -> String {
         keywords.insert("x-guidance".into(), json!({"whitespace_pattern": SPACE, "lenient": !strict}));
     }
     format!("%json {schema}")
+}
+
+/// How arguments are written where they are no JSON object.
+struct Spelling<'a> {
+    key_open: &'a str,
+    /// What stands around a bare string, if strings are not JSON, and around a JSON value.
+    text: Option<[&'a str; 2]>,
+    json: [&'a str; 2],
+    /// What stands between two arguments.
+    separator: &'a str,
 }
 
 struct Grammar<'a> {
@@ -124,7 +137,7 @@ impl Grammar<'_> {
         let each: Vec<String> = tools.iter().map(|tool| self.call(tool, calls)).collect::<Result<_>>()?;
         let call = self.rule(each.join(" | "));
         let body = match (calls.shared, &calls.form) {
-            (true, CallForm::Json { .. }) => {
+            (true, CallForm::Json { .. } | CallForm::Python) => {
                 let more = if single { String::new() } else { format!("(/,({SPACE})?/ {call})*") };
                 format!(r"/\[({SPACE})?/ {call} {more} /({SPACE})?\]/")
             }
@@ -149,8 +162,20 @@ impl Grammar<'_> {
                     format!(r#"/\{{({SPACE})?"name": ?/ {name} /,({SPACE})?/ {} /: ?/"#, literal(&literal(arguments)));
                 format!(r"{} {object} /({SPACE})?\}}/", self.named("HEAD", "", head))
             }
-            CallForm::Named { quote: Some(_), .. } => {
-                return Err(unenforceable(tool, "this model does not write its arguments as JSON"));
+            CallForm::Named { name_open, name_close, quote: Some(quote) } => {
+                let head = self.marker(&format!("{name_open}{}{name_close}{{", tool.name));
+                let spelling = Spelling {
+                    key_open: "",
+                    text: Some([&format!(":{quote}"), quote]),
+                    json: [":", ""],
+                    separator: ",",
+                };
+                format!(r#"{head} {} "}}""#, self.arguments(tool, &schema, &spelling)?)
+            }
+            CallForm::Python => {
+                // JSON's strings and numbers are Python's too, and the parser takes its constants.
+                let spelling = Spelling { key_open: "", text: None, json: ["=", ""], separator: ", " };
+                format!(r#"{} {} ")""#, literal(&format!("{}(", tool.name)), self.arguments(tool, &schema, &spelling)?)
             }
             CallForm::Named { name_open, name_close, quote: None } => {
                 let head = self.marker(&format!("{name_open}{}{name_close}", tool.name));
@@ -158,14 +183,20 @@ impl Grammar<'_> {
             }
             CallForm::Tagged(tags) => {
                 let head = self.marker(&format!("{}{}{}", tags.call_open, tool.name, tags.name_close));
-                format!("{head} {} {}", self.arguments(tool, &schema, tags)?, self.marker(&tags.call_close))
+                let spelling = Spelling {
+                    key_open: &tags.key_open,
+                    text: Some([&tags.key_close, &tags.value_close]),
+                    json: [tags.json_key_close.as_ref().unwrap_or(&tags.key_close), &tags.value_close],
+                    separator: "",
+                };
+                format!("{head} {} {}", self.arguments(tool, &schema, &spelling)?, self.marker(&tags.call_close))
             }
         };
         Ok(self.rule(body))
     }
 
-    /// Tagged arguments in any order, each at most once, the required ones all.
-    fn arguments(&mut self, tool: &Tool, schema: &Value, tags: &Tags) -> Result<String> {
+    /// Arguments in any order, each at most once, the required ones all.
+    fn arguments(&mut self, tool: &Tool, schema: &Value, spelling: &Spelling) -> Result<String> {
         let whole = ["anyOf", "oneOf", "allOf", "$ref", "not", "if", "minProperties", "dependentRequired"];
         if let Some(keyword) = whole.iter().find(|keyword| tool.strict && schema.get(keyword).is_some()) {
             return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #")));
@@ -176,47 +207,56 @@ impl Grammar<'_> {
         let properties = schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys());
         keys.extend(properties.map(String::as_str).filter(|key| !required.contains(key)));
         let mut arguments =
-            keys.iter().map(|key| self.argument(tool, schema, key, tags)).collect::<Result<Vec<_>>>()?;
+            keys.iter().map(|key| self.argument(tool, schema, key, spelling)).collect::<Result<Vec<_>>>()?;
         // Those for which there are no bits follow in the schema's order.
         let ordered = (BITS..).zip(arguments.split_off(keys.len().min(BITS)));
-        let ordered = ordered.map(|(index, rule)| format!(" {rule}{}", if index < required.len() { "" } else { "?" }));
+        let separator = self.marker(spelling.separator);
+        let ordered = ordered
+            .map(|(index, rule)| format!(" ({separator} {rule}){}", if index < required.len() { "" } else { "?" }));
         let ordered: String = ordered.collect();
         if arguments.is_empty() {
             return Ok(String::new());
         }
+        let lead = match spelling.separator {
+            "" => String::new(),
+            _ => {
+                self.named("rule", "::_", format!("\"\" %if is_zeros(_)\n | {separator} %if not(is_zeros(_))")) + "::_"
+            }
+        };
         let name = format!("rule{}", self.rules.len());
         let mut body = match required.len().min(BITS) {
             0 => "\"\"".into(),
             count => format!("\"\" %if is_ones([0:{count}])"),
         };
         for (bit, argument) in arguments.iter().enumerate() {
-            body += &format!("\n | {argument} {name}::set_bit({bit}) %if bit_clear({bit})");
+            body += &format!("\n | {lead} {argument} {name}::set_bit({bit}) %if bit_clear({bit})");
         }
         Ok(format!("{}::0x0{ordered}", self.named("rule", "::_", body)))
     }
 
-    fn argument(&mut self, tool: &Tool, root: &Value, key: &str, tags: &Tags) -> Result<String> {
+    fn argument(&mut self, tool: &Tool, root: &Value, key: &str, spelling: &Spelling) -> Result<String> {
         let (types, mut schema) = (Types::of(root, key), root["properties"].get(key).cloned().unwrap_or(json!({})));
-        let head = |close: &str| format!("{}{key}{close}", tags.key_open);
+        let head = |close: &str| format!("{}{key}{close}", spelling.key_open);
         let mut forms = Vec::new();
-        if types.has("string") {
-            let head = self.marker(&head(&tags.key_close));
-            let text = self.bare(tool, root, key, &tags.value_close)?;
+        let bare = spelling.text.filter(|_| types.has("string"));
+        if let Some([open, close]) = bare {
+            let head = self.marker(&head(open));
+            let text = self.bare(tool, root, key, close)?;
             forms.push(format!("{head} {text}"));
         }
-        if !types.only_string() {
+        if bare.is_none() || !types.only_string() {
             if let Value::Object(keywords) = &mut schema {
                 keywords.extend(DEFINITIONS.iter().filter_map(|&key| Some((key.into(), root.get(key)?.clone()))));
             }
             // In quotes, a string would be read with them.
-            if types.has("string") {
+            if bare.is_some() {
                 let others = json!({"type": ["null", "boolean", "number", "array", "object"]});
                 let definitions = DEFINITIONS.map(|key| root.get(key).cloned().unwrap_or(json!({})));
                 schema = json!({"allOf": [schema, others], "$defs": definitions[0], "definitions": definitions[1]});
             }
             let value = self.rule(json_rule(schema, tool.strict));
-            let head = self.marker(&head(tags.json_key_close.as_ref().unwrap_or(&tags.key_close)));
-            forms.push(format!("{head} {value} {}", self.marker(&tags.value_close)));
+            let head = self.marker(&head(spelling.json[0]));
+            forms.push(format!("{head} {value} {}", self.marker(spelling.json[1])));
         }
         // Each argument gets a copy of the definitions, so this can grow faster than the request.
         self.check_size()?;

@@ -37,7 +37,8 @@ pub fn constraint(codec: &Arc<Codec>, rules: &Rules) -> Result<Option<Box<dyn Co
     let (shape, lazy) = shape(rules)?.unzip();
     let lazy = lazy == Some(true);
     let opens = thinking.filter(|_| start == Start::Open && budget > 0 && !lazy);
-    let compile = |shape| Shape { thinking: opens, ..shape }.compile(codec.lexicon()?, &codec.tokenizer);
+    let header = thinking.and_then(|thinking| thinking.headers.first()).map_or("", String::as_str);
+    let compile = |shape| Shape { thinking: opens, header, ..shape }.compile(codec.lexicon()?, &codec.tokenizer);
     let mut matcher = shape.map(compile).transpose()?;
     if let (Some(matcher), Some(prefill), false) = (&mut matcher, &chat.prefill, lazy) {
         let fits = matcher.consume_tokens(&codec.lexicon()?.spell(prefill.as_bytes()));
@@ -88,5 +89,5 @@ fn shape<'a>(&Rules { chat, calls, format, .. }: &Rules<'a>) -> Result<Option<(S
     }
     json.take_if(|_| forced);
     let (bare, single) = (calls.open.is_empty(), chat.single_call || matches!(choice, ToolChoice::Named(_)));
-    Ok(Some((Shape { thinking: None, json, text: free && bare, tools, calls, single }, free && !bare)))
+    Ok(Some((Shape { thinking: None, header: "", json, text: free && bare, tools, calls, single }, free && !bare)))
 }

@@ -59,6 +59,7 @@ impl Guide {
             CallForm::Json { .. } => "{",
             CallForm::Tagged(tags) => &tags.call_open,
             CallForm::Named { name_open, .. } => name_open,
+            CallForm::Python => "[",
         };
         Ok(Self {
             phase: match start {

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::cursor::{Cursor, Miss, Scan, or};
 use super::json::Object;
+use super::python::{self, Keywords};
 use super::tagged::Arguments;
 use crate::{Event, Tool};
 
@@ -32,6 +33,7 @@ enum Place {
         text: String,
     },
     Tagged(Box<Arguments>),
+    Python(Keywords),
 }
 
 /// What came of some text inside a block.
@@ -101,7 +103,16 @@ impl CallParser {
             CallForm::Named { name_open, name_close, quote } => {
                 let (name, after) = name(cursor.take(name_open)?)?;
                 let object = Object::new(quote.clone());
-                (name, before_object(after.take(name_close)?)?, Place::Object { object, nested: false })
+                let after = match name_close.rfind('<') {
+                    Some(tag) => after.past(name_close[tag..].trim())?,
+                    None => after.take(name_close)?,
+                };
+                (name, before_object(after)?, Place::Object { object, nested: false })
+            }
+            CallForm::Python => {
+                let (name, after) = python::word(or(cursor.take("["), || Ok(cursor))?)?;
+                after.exact("(")?;
+                (name, after, Place::Python(Keywords::default()))
             }
             CallForm::Tagged(tags) => {
                 let (name, after) = name(cursor.take(&tags.call_open)?)?;
@@ -130,6 +141,7 @@ impl CallParser {
             Place::Object { object, .. } => object.copy(text, &mut arguments),
             Place::Rest(object) => object.copy(text, &mut String::new()),
             Place::Tagged(tagged) => tagged.copy(text, ended, &mut arguments),
+            Place::Python(keywords) => keywords.copy(text, ended, &mut arguments),
             Place::Whole { object, json, text: kept } => {
                 let (length, complete) = object.copy(text, json);
                 *kept += &text[..length];
@@ -150,13 +162,14 @@ impl CallParser {
 
     fn between(&mut self, cursor: Cursor, events: &mut Vec<Event>) -> Step {
         let Calls { open, close, shared, form, .. } = &self.syntax;
-        let (json, unmarked) = (matches!(form, CallForm::Json { .. }), open.is_empty());
+        let (listed, unmarked) = (matches!(form, CallForm::Json { .. } | CallForm::Python), open.is_empty());
         let closed = cursor.any(&[close]).map(|after| Step::Left(after.at, String::new()));
-        let more = *shared || json || matches!(form, CallForm::Tagged(tags) if !tags.call_open.is_empty());
+        let more = *shared || listed || matches!(form, CallForm::Tagged(tags) if !tags.call_open.is_empty());
         let step =
             or(closed, || if more { self.head(cursor, unmarked, events).map(Step::Read) } else { Err(Miss::No) });
-        match or(step, || cursor.any(if json { &[",", ";", "]", "}"] } else { &[] }).map(|after| Step::Read(after.at)))
-        {
+        match or(step, || {
+            cursor.any(if listed { &[",", ";", "]", "}"] } else { &[] }).map(|after| Step::Read(after.at))
+        }) {
             Ok(step) => step,
             Err(Miss::Wait) => Step::Wait,
             Err(Miss::No) => Step::Left(0, String::new()),
@@ -184,6 +197,7 @@ impl CallParser {
         match std::mem::replace(&mut self.place, Place::Between) {
             Place::Object { mut object, .. } if !cut => _ = object.close(&mut arguments),
             Place::Tagged(tagged) if !cut => _ = tagged.close(&mut arguments),
+            Place::Python(mut keywords) if !cut => _ = keywords.close(&mut arguments),
             Place::Whole { mut object, mut json, text } => {
                 let called = !cut && object.close(&mut json) && self.whole(&json, events).is_some();
                 // What the limit cut short after a marker was to be a call, and is markup.

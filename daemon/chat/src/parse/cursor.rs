@@ -71,6 +71,14 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Anything on this line, then the marker.
+    pub fn past(self, marker: &str) -> Scan<Self> {
+        let (line, ended) = self.text[self.at..]
+            .split_once('\n')
+            .map_or((&self.text[self.at..], self.end), |(line, _)| (line, Miss::No));
+        Ok(Self { at: self.at + line.find(marker).ok_or(ended)? + marker.len(), ..self })
+    }
+
     /// The text from here to a later position.
     pub fn until(self, later: Self) -> &'a str {
         &self.text[self.at..later.at]

@@ -5,6 +5,7 @@
 mod calls;
 mod cursor;
 mod json;
+mod python;
 mod tagged;
 
 use std::mem;
@@ -26,7 +27,7 @@ pub struct Parser {
     place: Place,
     /// The first characters of all markers.
     starts: Vec<char>,
-    /// Closing markers that are still to come, though what they close has ended. They are dropped.
+    /// Closing markers that are still to come, though what they close has ended, and headers. They are dropped.
     strays: Vec<String>,
     /// Text that may be the start of a marker.
     pending: String,
@@ -55,12 +56,13 @@ impl Parser {
         let markers = markers.unwrap_or_default();
         let of_calls = calls.iter().flat_map(|calls| calls.openers().into_iter().chain([&*calls.syntax.close]));
         let all = [&markers.open, &markers.close].into_iter().chain(markers.answer.iter().flatten());
+        let all = all.chain(&markers.headers);
         Self {
             starts: all.map(String::as_str).chain(of_calls).filter_map(|marker| marker.trim().chars().next()).collect(),
             place: if start == Start::Thinking { Place::Thinking } else { Place::Text { open: true } },
             fresh: start != Start::Answer,
             trim: verbatim || start != Start::Open,
-            strays: Vec::new(),
+            strays: markers.headers.clone(),
             pending: String::new(),
             blank: String::new(),
             after_call: false,

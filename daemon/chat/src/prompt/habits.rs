@@ -23,6 +23,8 @@ pub struct Habits {
     pub results: bool,
     /// It shows reasoning that follows the last user message.
     pub thinking: bool,
+    /// It takes text beside both reasoning and a call.
+    pub preamble: bool,
     /// It shows earlier reasoning too, if asked to.
     pub earlier_thinking: bool,
     /// The special tokens with which turns begin.
@@ -45,11 +47,13 @@ impl Habits {
             let call =
                 |name| json!({"id": "q6q6q6q6q", "type": "function", "function": {"name": name, "arguments": {}}});
             let calls: Value = names.iter().map(call).collect();
-            json!({"role": "assistant", "content": "", "reasoning_content": "q8", "tool_calls": calls})
+            json!({"role": "assistant", "content": "", "reasoning_content": "q8", "thinking": "q8", "tool_calls": calls})
         };
-        let thought = json!({"role": "assistant", "content": "q4", "reasoning_content": "q8"});
+        let thought = json!({"role": "assistant", "content": "q4", "reasoning_content": "q8", "thinking": "q8"});
         let schema = json!({"type": "object", "properties": {}});
         let tool = json!({"type": "function", "function": {"name": "q9", "description": "", "parameters": schema}});
+        let mut announced = calling(&["q6"]);
+        announced["content"] = "q4".into();
         let round = json!({"messages": [user, calling(&["q6"]), result]});
 
         // A turn begins with the first special token since the last text that does not end that text's turn.
@@ -68,6 +72,7 @@ impl Habits {
             parallel: shows(json!({"messages": [user, calling(&["q6", "q7"]), result]}), &["q7"]),
             results: knows_calls && shows(round.clone(), &["q5"]),
             thinking: shows(round, &["q8"]),
+            preamble: render(json!({"messages": [user, announced, result]})).is_some(),
             earlier_thinking: shows(
                 json!({"messages": [user, thought, next], "preserve_thinking": true, "clear_thinking": false}),
                 &["q8"],

@@ -102,12 +102,18 @@ impl<'a> History<'a> {
         let Prompter { habits, shield, calls: syntax, thinking: markers, .. } = self.prompter;
         let mut fields = json!({});
         if let Some(thinking) = message.thinking.as_deref().map(|thinking| shield.text(thinking)) {
-            fields["reasoning_content"] = match markers.as_ref().filter(|_| inline) {
+            // Reasoning that is a message of its own cannot stand within another.
+            fields = match markers.as_ref().filter(|markers| inline && markers.headers.is_empty()) {
                 Some(markers) => {
                     text = [&veil(&markers.open), thinking.trim(), &veil(&markers.close), &text].concat();
-                    "".into()
+                    json!({"reasoning_content": ""})
                 }
-                None => thinking.into(),
+                None if habits.calls && !habits.preamble && !message.calls.is_empty() && !text.is_empty() => {
+                    text = [thinking, text].join("\n\n");
+                    json!({})
+                }
+                // Templates know it by one name or the other.
+                None => json!({"reasoning_content": thinking, "thinking": thinking}),
             };
         }
         let first = self.call_count;
@@ -177,6 +183,11 @@ fn write_calls(syntax: &Calls, calls: &[(String, Value)]) -> String {
     let write = |(name, arguments): &(String, Value)| match &syntax.form {
         CallForm::Json { arguments: key } => spaced(&json!({"name": name, key: arguments})),
         CallForm::Named { name_open, name_close, .. } => format!("{name_open}{name}{name_close}{}", spaced(arguments)),
+        CallForm::Python => {
+            let arguments = arguments.as_object().into_iter().flatten();
+            let arguments = Vec::from_iter(arguments.map(|(key, value)| format!("{key}={}", spaced(value))));
+            format!("{name}({})", arguments.join(", "))
+        }
         CallForm::Tagged(tags) => {
             let argument = |(key, value): (&String, &Value)| {
                 let (close, value) = match value {
@@ -192,7 +203,7 @@ fn write_calls(syntax: &Calls, calls: &[(String, Value)]) -> String {
     let calls: Vec<String> = calls.iter().map(write).collect();
     let Calls { open, close, separator, .. } = syntax;
     match (syntax.shared, &syntax.form) {
-        (true, CallForm::Json { .. }) => format!("{open}[{}]{close}", calls.join(", ")),
+        (true, CallForm::Json { .. } | CallForm::Python) => format!("{open}[{}]{close}", calls.join(", ")),
         (true, _) => format!("{open}{}{close}", calls.concat()),
         (false, _) => format!("{open}{}{close}", calls.join(&format!("{close}{separator}{open}"))),
     }

@@ -148,8 +148,9 @@ impl Prompter {
                 start = Start::Closed;
             }
         }
+        let header = self.thinking.as_ref().and_then(|thinking| thinking.headers.first());
         Ok(match prefill {
-            Some(prefill) => (text + &self.shield.text(prefill), Start::Answer),
+            Some(prefill) => (text + header.map_or("", String::as_str) + &self.shield.text(prefill), Start::Answer),
             None => (text, start),
         })
     }

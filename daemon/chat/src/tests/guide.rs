@@ -81,7 +81,7 @@ fn thinking_cannot_close_with_a_token_that_runs_on_against_the_schema() {
 
 #[test]
 fn a_schema_goes_with_tools_and_with_a_prefill() {
-    for (family, written) in &PARALLEL[..5] {
+    for (family, written) in &PARALLEL[..7] {
         let run =
             |script: &str| Model::of_family(family).run(schema(verdict(), true, choosing(ToolChoice::Auto)), script);
         assert_eq!(run(&format!("</think>\n\n{written}")).calls(), both_calls(), "{family}");
@@ -98,7 +98,7 @@ fn a_schema_goes_with_tools_and_with_a_prefill() {
 
 #[test]
 fn a_forced_call_is_made_whatever_the_model_would_write() {
-    for family in ["qwen3", "qwen3.5", "granite", "llama", "glm", "deepseek"] {
+    for family in ["qwen3", "qwen3.5", "granite", "llama", "glm", "deepseek", "gemma", "lfm"] {
         let model = Model::of_family(family);
         let properties = json!({"mode": {"enum": ["r", "rw"]}, "n": {"type": "integer", "minimum": 1, "maximum": 3},
             "id": {"type": "string", "pattern": "^[a-c]+$", "maxLength": 3}, "flag": {"type": "boolean"}});

@@ -1,11 +1,20 @@
 //! A small vocabulary, the dialects, and a stand-in for the engine that tries to write a script.
 
+mod dialects;
 mod guide;
 mod oracles;
 mod parse;
 mod prompt;
 mod tokenizer;
 
+#[path = "../../../../plugins/flint/src/dialect.rs"]
+mod flint;
+#[path = "../../../../plugins/gemma/src/dialect.rs"]
+mod gemma;
+#[path = "../../../../plugins/gpt-oss/src/dialect.rs"]
+mod gpt_oss;
+#[path = "../../../../plugins/lfm/src/dialect.rs"]
+mod lfm;
 #[path = "../../../../plugins/llama/src/dialect.rs"]
 mod llama;
 #[path = "../../../../plugins/qwen/src/dialect.rs"]
@@ -22,7 +31,19 @@ use crate::prepare::{Prepared, Preparer};
 use crate::{Chat, Event, Finish, Input, Message, ModelSettings, Request, Result, Role, Tool, Usage};
 
 const TEMPLATE: &str = include_str!("template.jinja");
-const CONTROL: [&str; 5] = ["<|im_end|>", "<|im_start|>", "<|begin|>", "<|tool_call|>", "｜DSML｜"];
+const CONTROL: [&str; 11] = [
+    "<|im_end|>",
+    "<|im_start|>",
+    "<|begin|>",
+    "<|tool_call|>",
+    "｜DSML｜",
+    "<|\"|>",
+    "<|start|>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|call|>",
+];
 const ADDED: [&str; 9] = [
     "<think>",
     "</think>",
@@ -88,21 +109,15 @@ fn syntax(family: &str) -> Calls {
         "qwen3.5" => of_llama("<tool_call><function="),
         "granite" => of_llama("<|tool_call|>"),
         "llama" => of_llama("ipython"),
-        "glm" => {
-            let form = tags(["", "", "<arg_key>", "</arg_key><arg_value>", "</arg_value>", ""], None);
-            block("<tool_call>", "</tool_call>", form)
-        }
+        "glm" => flint::dialect(&Header::default()).calls.unwrap(),
+        "lfm" => lfm::dialect(&Header::default()).calls.unwrap(),
         "deepseek" => {
             let (call, key) = ("<｜DSML｜invoke name=\"", "<｜DSML｜parameter name=\"");
             let markers = [call, "\">\n", key, "\" string=\"true\">", "</｜DSML｜parameter>\n", "</｜DSML｜invoke>\n"];
             let form = tags(markers, Some("\" string=\"false\">"));
             Calls { shared: true, ..block("<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>", form) }
         }
-        _ => {
-            let form =
-                CallForm::Named { name_open: "call:".into(), name_close: "".into(), quote: Some("<|\"|>".into()) };
-            block("<|tool_call>", "<tool_call|>", form)
-        }
+        _ => gemma::dialect(&Header::default()).calls.unwrap(),
     }
 }
 

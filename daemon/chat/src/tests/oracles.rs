@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use hearth_models::Gguf;
-use hearth_plugin::{Encoding, Words};
 use serde_json::{Value, json};
 
 use super::*;
@@ -19,7 +18,7 @@ use crate::tokenizer::Tokenizer;
 
 const VOCABULARIES: [&str; 8] =
     ["qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder", "gpt-2", "gemma-4"];
-const TEMPLATES: [&str; 15] = [
+const TEMPLATES: [&str; 17] = [
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
     "Qwen-QwQ-32B",
@@ -35,6 +34,8 @@ const TEMPLATES: [&str; 15] = [
     "GLM-4.7-Flash",
     "deepseek-ai-DeepSeek-V4",
     "google-gemma-4-31B-it",
+    "LFM2.5-8B-A1B",
+    "openai-gpt-oss-120b",
 ];
 
 fn setting(name: &str) -> PathBuf {
@@ -48,10 +49,10 @@ fn ggufs() -> impl Iterator<Item = PathBuf> {
 
 fn dialect(header: &Header) -> Dialect {
     match (header.tokenizer("ggml.model"), header.tokenizer("ggml.pre")) {
-        ("gemma4", _) => {
-            let lines = Words { patterns: vec![r"[^\n]+|\n+".into()], whole: false };
-            Dialect { encoding: Some(Encoding::Characters(lines)), ..Dialect::default() }
-        }
+        ("gemma4", _) => gemma::dialect(header),
+        (_, "flint") => flint::dialect(header),
+        (_, "gpt-4o") => gpt_oss::dialect(header),
+        (_, "lfm2") => lfm::dialect(header),
         (_, "qwen2" | "qwen35") => qwen::dialect(header),
         _ => llama::dialect(header),
     }
@@ -98,15 +99,14 @@ fn ids_equal_those_of_llama_cpp() {
 fn conversations() -> Vec<Value> {
     let message = |role, text| json!({"role": role, "content": text});
     let (system, user) = (message("system", "Be brief."), message("user", "What is in <b>é & 'x'</b>?\n"));
-    let thought = json!({"role": "assistant", "content": "Nothing.", "reasoning_content": "Let me see."});
+    let thought = json!({"role": "assistant", "content": "Nothing.", "reasoning_content": "Let me see.", "thinking": "Let me see."});
     let function =
         |tool: &Tool| json!({"name": tool.name, "description": "Does <it> & é.", "parameters": tool.parameters});
     let tools: Value = tools().iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     let arguments =
         json!({"command": "ls \"a\" && <b>\né", "timeout": 5, "quiet": true, "tags": ["a", "b"], "note": null});
     let call = |id| json!({"id": id, "type": "function", "function": {"name": "run", "arguments": arguments}});
-    let calling =
-        |calls| json!({"role": "assistant", "content": "", "reasoning_content": "I need a tool.", "tool_calls": calls});
+    let calling = |calls| json!({"role": "assistant", "content": "", "reasoning_content": "I need a tool.", "thinking": "I need a tool.", "tool_calls": calls});
     let result = |id| json!({"role": "tool", "content": "a.txt\n\"b\"", "tool_call_id": id, "name": "run"});
     let (first, second) = ("000000000", "000000001");
     let (one, two) = (calling(json!([call(first)])), calling(json!([call(first), call(second)])));
@@ -169,8 +169,12 @@ fn prompts_equal_those_of_transformers() {
     for (index, (name, template)) in names.iter().zip(&templates).enumerate() {
         let header = bytes_header(template);
         let mut dialect = Dialect { encoding: qwen::dialect(&header).encoding, ..llama::dialect(&header) };
-        let family = ["glm", "deepseek", "gemma"].into_iter().find(|family| name.to_lowercase().contains(family));
+        let family =
+            ["glm", "deepseek", "gemma", "lfm"].into_iter().find(|family| name.to_lowercase().contains(family));
         dialect.calls = family.map(syntax).or(dialect.calls);
+        if name.contains("gpt-oss") {
+            dialect = Dialect { encoding: dialect.encoding, ..gpt_oss::dialect(&header) };
+        }
         let model = Model { context: usize::MAX, ..Model::new(&header, dialect) };
         let mut verdicts = Vec::new();
         for (conversation, theirs) in conversations().iter().zip(theirs[index].as_array().unwrap()) {

@@ -27,7 +27,7 @@ fn parse(family: &str, start: Start, text: &str, cut: bool) -> Outcome {
 }
 
 #[track_caller]
-fn check(family: &str, written: &str, text: &str, calls: Value) {
+pub fn check(family: &str, written: &str, text: &str, calls: Value) {
     let outcome = parse(family, Start::Open, written, false);
     assert_eq!((&*outcome.text, outcome.calls()), (text, calls), "{written:?}");
 }
@@ -79,7 +79,7 @@ fn a_call_may_begin_inside_the_thinking() {
 }
 
 /// Two calls in each syntax.
-pub const PARALLEL: [(&str, &str); 7] = [
+pub const PARALLEL: [(&str, &str); 8] = [
     (
         "qwen3",
         "<tool_call>\n{\"name\": \"run\", \"arguments\": {\"command\": \"a}\\\"<\", \"timeout\": 5}}\n</tool_call>\n\
@@ -113,6 +113,7 @@ pub const PARALLEL: [(&str, &str); 7] = [
         "gemma",
         "<|tool_call>call:run{command:<|\"|>a}\"<<|\"|>,timeout:5}<tool_call|><|tool_call>call:now{}<tool_call|>",
     ),
+    ("lfm", r#"<|tool_call_start|>[run(command="a}\"<", timeout=5), now()]<|tool_call_end|>"#),
     (
         "llama",
         r#"{"name": "run", "parameters": {"command": "a}\"<", "timeout": 5}}; {"name": "now", "parameters": {}}"#,
@@ -170,7 +171,7 @@ fn what_is_no_call_stays_text() {
 
 #[test]
 fn a_reply_that_is_cut_short_shows_no_markup_and_no_false_call() {
-    for (family, written) in &PARALLEL[..6] {
+    for (family, written) in &PARALLEL[..7] {
         let opener = syntax(family).open.trim().len();
         for (end, _) in written.char_indices().filter(|&(end, _)| end >= opener) {
             let outcome = parse(family, Start::Open, &written[..end], true);

@@ -57,6 +57,9 @@ impl Tokenizer {
         };
         let named = |id: &u32| dialect.stop_tokens.iter().any(|stop| stop.as_bytes() == vocabulary.bytes(*id));
         let stops = ["eos_token_id", "eot_token_id", "eom_token_id", "eog_token_ids"].into_iter().flat_map(ids);
+        // A token that ends the thinking does not end the reply, whatever the file calls it.
+        let close = dialect.thinking.as_ref().map_or(&[][..], |thinking| thinking.close.as_bytes());
+        let stops = stops.filter(|&id| vocabulary.bytes(id).is_empty() || !close.starts_with(vocabulary.bytes(id)));
         let flag = |key, default| if let Some(&Meta::Bool(flag)) = value(header, key) { flag } else { default };
         let unknown = || {
             let (model, pre) = (header.tokenizer("ggml.model"), header.tokenizer("ggml.pre"));

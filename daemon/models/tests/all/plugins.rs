@@ -28,7 +28,7 @@ fn refusals_name_the_cause() {
     let set = |key: &'static str, value| move |header: &mut Header| drop(header.metadata.insert(key.into(), value));
     let text = |text: &str| Meta::Text(text.into());
     let cases = [
-        (refusal("llama", set("general.architecture", text("mamba"))), r#"architecture "mamba" (known: granitemoe, "#),
+        (refusal("llama", set("general.architecture", text("mamba"))), r#"architecture "mamba" (known: "#),
         (refusal("llama", set("llama.block_count", Meta::Int(0))), "llama.block_count is 0"),
         (refusal("llama", set("llama.block_count", Meta::Int(3))), "tensor blk.2.attn_norm.weight is missing"),
         (refusal("llama", set("llama.rope.freq_base", Meta::Float(f64::NAN))), "llama.rope.freq_base is"),

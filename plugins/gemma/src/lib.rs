@@ -1,0 +1,64 @@
+//! Gemma 4: layers with a window between full ones with larger heads, a norm after each branch, and in some sizes
+//! routed experts beside the dense block.
+
+mod attention;
+mod dialect;
+
+use attention::Attentions;
+use hearth_plugin::Function::{Gelu, Tanh};
+use hearth_plugin::{Builder, Dialect, Experts, Family, Graph, Header, Layer, Moe, Result, Trunk, Value, refuse};
+
+hearth_plugin::export!(Gemma);
+
+struct Gemma;
+
+impl Family for Gemma {
+    const NAME: &str = "gemma";
+    const ARCHITECTURES: &[&str] = &["gemma4"];
+
+    fn graph(header: &Header) -> Result<Graph> {
+        for key in ["embedding_length_per_layer_input", "attention.shared_kv_layers"] {
+            if header.get_or(key, 0_usize)? > 0 {
+                refuse!("{key} is not 0: the sizes E2B and E4B are not supported");
+            }
+        }
+        let (trunk, moe) = (Trunk::read(header)?, Moe::read(header)?);
+        let attentions = Attentions::read(header, trunk.layers)?;
+        let hidden: Vec<usize> = header.per_layer("feed_forward_length", trunk.layers)?;
+
+        let g = Builder::default();
+        let mut x = g.embed(trunk.embedding.clone()) * (trunk.width as f32).sqrt();
+        for (index, &hidden) in hidden.iter().enumerate().take(trunk.layers) {
+            let layer = header.layer(index);
+            let mixed = attentions.apply(&trunk, &layer, index, trunk.norm(&layer, "attn_norm", x)?)?;
+            x = x + trunk.norm(&layer, "post_attention_norm", mixed)?;
+
+            // The router comes first, so that the dense block's last product can run beside the experts.
+            let logits = moe.map(|moe| router(&moe, &trunk, &layer, x)).transpose()?;
+            let mut y = layer.glu(Gelu, "", trunk.norm(&layer, "ffn_norm", x)?, [trunk.width, hidden])?;
+            if let Some((moe, logits)) = moe.zip(logits) {
+                let scales = Some(layer.tensor("ffn_down_exps.scale", [moe.count])?);
+                let experts = Experts { activation: Gelu, scales, ..moe.experts(&layer, trunk.width)? };
+                let routed = trunk.norm(&layer, "pre_ffw_norm_2", x)?.experts(logits, logits, experts);
+                y = trunk.norm(&layer, "post_ffw_norm_1", y)? + trunk.norm(&layer, "post_ffw_norm_2", routed)?;
+            }
+            x = x + trunk.norm(&layer, "post_ffw_norm", y)?;
+            x = layer.optional_weight("layer_output_scale", [1])?.map_or(x, |scale| x * g.constant(scale));
+        }
+        let logits = match header.get_or("final_logit_softcapping", 0_f32)? {
+            0.0 => trunk.logits(x),
+            cap => (trunk.logits(x) * cap.recip()).apply(Tanh) * cap,
+        };
+        Ok(g.finish(logits, trunk.context, vec![]))
+    }
+
+    fn dialect(header: &Header) -> Dialect {
+        dialect::dialect(header)
+    }
+}
+
+/// The router's logits, from a norm of its own.
+fn router<'g>(moe: &Moe, trunk: &Trunk, layer: &Layer, x: Value<'g>) -> Result<Value<'g>> {
+    let normed = x.rms_norm(trunk.width, layer.tensor("ffn_gate_inp.scale", [trunk.width])?, trunk.epsilon);
+    Ok(moe.router(layer, normed, trunk.width)? * (trunk.width as f32).sqrt().recip())
+}
