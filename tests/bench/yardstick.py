@@ -75,7 +75,7 @@ def main() -> None:
     started = time.perf_counter()
     daemon = subprocess.Popen([args.hearth, "serve", *flags], env=env)
     try:
-        first_token(Client(url, name, time.time_ns()), daemon)
+        first_token(Client(url, name, time.time_ns(), highest=100_000), daemon)
         figures: dict[str, object] = {"start_s": round(time.perf_counter() - started, 2)}
         measured = script("measure.py", *args.measure)
         measured.check_returncode()
