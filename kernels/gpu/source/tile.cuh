@@ -15,7 +15,6 @@ struct Tile {
     int slices; // sets of such warps, each on its own 128 columns of a step: for products with few tiles
     int stages; // steps in shared memory at once
     int shared; // bytes that the launch gives
-    int grain;  // bytes to which copies of weights are aligned
 
     constexpr int threads() const { return warps * slices * WARP; }
     constexpr int depth() const { return slices * 128; }
@@ -72,9 +71,9 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
     static constexpr int HEIGHT = T.quads() * OWN, ROW_BYTES = W::bytes(COLS);
     // Rows are copied by spans of whole blocks, which may serve two steps.
     static constexpr int PERIOD = ceil_div(W::VALUES, T.depth()), SPAN = W::bytes(PERIOD * T.depth());
-    static constexpr int ALIGN = W::IS_FLOAT ? T.grain : (ROW_BYTES | SPAN | T.grain) & -(ROW_BYTES | SPAN | T.grain);
-    static constexpr int CHUNKS = ceil_div(SPAN + T.grain - ALIGN, T.grain) * (T.grain / 16);
-    static constexpr int PITCH = CHUNKS * 16 + (CHUNKS * 16 % (T.grain == 16 ? 32 : 128) ? 0 : T.grain);
+    static constexpr int ALIGN = (ROW_BYTES | SPAN | 16) & -(ROW_BYTES | SPAN | 16);
+    // An odd pitch spreads rows over the banks. Aligning to 32 bytes instead was up to 16% slower on an H100.
+    static constexpr int CHUNKS = ceil_div(SPAN + 16 - ALIGN, 16), PITCH = (CHUNKS | 1) * 16;
     static constexpr int BUFFERS = ceil_div(T.stages - 1, PERIOD) + 1, BYTES = BUFFERS * HEIGHT * PITCH;
     static constexpr bool RAGGED = COLS % (PERIOD * T.depth()) != 0;
 
@@ -93,7 +92,7 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
     DEVICE float result(int i, int n, int e) const { return sums[i / 2][n][i % 2 * 2 + e]; }
 
     // Where a span starts in its first chunk.
-    static DEVICE u32 skew(u32 row, u32 span) { return W::IS_FLOAT ? 0 : (row * ROW_BYTES + span * SPAN) % T.grain; }
+    static DEVICE u32 skew(u32 row, u32 span) { return (row * ROW_BYTES + span * SPAN) % 16; }
     DEVICE u8* staged(u32 span, u32 quad, int i) const {
         return ring + (span % BUFFERS * HEIGHT + quad) * PITCH + i * T.quads() * PITCH;
     }

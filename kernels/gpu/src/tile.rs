@@ -24,8 +24,6 @@ pub struct Tile {
     pub stages: usize,
     /// Bytes of shared memory.
     pub shared: usize,
-    /// Bytes to which copies of weights are aligned.
-    pub grain: usize,
 }
 
 /// The weights that a warp multiplies: the format of each 16 of its rows.
@@ -50,7 +48,7 @@ impl Operands {
 impl Tile {
     /// A wish, which [`Tile::fitted`] completes.
     pub const fn new(tokens: usize, warps: usize, slices: usize, blocks: usize) -> Tile {
-        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0, grain: 16 }
+        Tile { tokens, warps, slices, blocks, stages: 1, shared: 0 }
     }
 
     /// With as many stages as leave room for its blocks. Where not even one does, it gives up blocks, slices and warps.
@@ -94,14 +92,8 @@ impl Tile {
         let weights = formats.iter().map(|format| {
             let period = format.block_len().div_ceil(self.depth());
             let span = format.bytes(period * self.depth());
-            let align = if format.is_float() {
-                self.grain
-            } else {
-                1 << (format.bytes(cols) | span | self.grain).trailing_zeros()
-            };
-            let copied = (span + self.grain - align).next_multiple_of(self.grain);
-            let pitch =
-                copied + if copied.is_multiple_of(if self.grain == 16 { 32 } else { 128 }) { self.grain } else { 0 };
+            let align = 1 << (format.bytes(cols) | span | 16).trailing_zeros();
+            let pitch = ((span + 16 - align).div_ceil(16) | 1) * 16;
             ((self.stages - 1).div_ceil(period) + 1) * self.warps * 16 * pitch
         });
         self.stages * self.tokens * 2 * self.depth() + weights.sum::<usize>()
@@ -123,10 +115,10 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tile { tokens, warps, slices, stages, shared, grain, .. } = self;
+        let Tile { tokens, warps, slices, stages, shared, .. } = self;
         write!(
             f,
-            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}, .grain = {grain}}}"
+            "Tile{{.tokens = {tokens}, .warps = {warps}, .slices = {slices}, .stages = {stages}, .shared = {shared}}}"
         )
     }
 }

@@ -1,4 +1,4 @@
-//! Times the dense products and the routed experts of reading, for the default tiles and their rivals.
+//! Times the dense products and the routed experts of reading, by default and with each tile forced.
 
 use hearth_gpu::check::padded;
 use hearth_gpu::tile::{Family, Tile};
@@ -14,7 +14,7 @@ const TOKENS: [usize; 5] = [64, 256, 1024, 4096, MAX_TOKENS];
 const AREA: usize = 160 << 20;
 
 pub fn dense(device: &Device) -> Result<()> {
-    let rivals = [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
+    let tiles = [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
     let shapes = [
         (Q8_0, 8192, 2048),
         (Q8_0, 2048, 4096),
@@ -30,7 +30,7 @@ pub fn dense(device: &Device) -> Result<()> {
     for (format, rows, cols) in shapes {
         let (shape, end) = (MatrixShape { format, rows, cols }, Epilogue::store(rows));
         let mut gemms = vec![("default".to_string(), Gemm::new(device.info(), shape, &end)?)];
-        for tile in rivals.into_iter().flat_map(|tile| [tile, Tile { grain: 32, ..tile }]) {
+        for tile in tiles {
             gemms.push((name(tile), Gemm::with_tiles(device.info(), shape, &end, &[tile])?));
         }
         device.compile(&Vec::from_iter(gemms.iter().flat_map(|(_, gemm)| gemm.sources().to_vec())))?;
@@ -60,13 +60,8 @@ pub fn experts(device: &Device) -> Result<()> {
 }
 
 fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
-    let rivals: [(Tile, &[usize]); _] = [
-        (Tile::new(128, 4, 1, 2), &[32, 64, 96]),
-        (Tile { grain: 32, ..Tile::new(128, 4, 1, 2) }, &[32, 64, 96]),
-        (Tile::new(64, 4, 1, 3), &[8, 16, 32, 48]),
-        (Tile { grain: 32, ..Tile::new(64, 4, 1, 3) }, &[8, 16, 32, 48]),
-        (Tile { grain: 32, ..Tile::new(64, 4, 1, 2) }, &[8, 16, 32, 48]),
-    ];
+    let tiles: [(Tile, &[usize]); _] =
+        [(Tile::new(128, 4, 1, 2), &[32, 64, 96]), (Tile::new(64, 4, 1, 3), &[8, 16, 32, 48])];
     let (count, used, width, hidden, all) = (256, 8, 2048, 512, Columns::all(256));
     let matrices = formats.map(|format| padded(&random::matrix(format, hidden, width, 1).data));
     let offsets = [0, matrices[0].len(), matrices[0].len() + matrices[1].len()];
@@ -84,7 +79,7 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
         weights: all,
     };
     let mut variants = vec![("default".to_string(), Experts::new(device.info(), shape)?)];
-    for (tile, narrower) in rivals {
+    for (tile, narrower) in tiles {
         variants.push((name(tile), Experts::with_tiles(device.info(), shape, &[Family { tile, narrower, from: 0 }])?));
     }
     device.compile(&Vec::from_iter(variants.iter().flat_map(|(_, experts)| experts.sources().to_vec())))?;
@@ -122,6 +117,6 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
     Ok(())
 }
 
-fn name(Tile { tokens, warps, slices, blocks, grain, .. }: Tile) -> String {
-    format!("{tokens},{warps},{slices},{blocks}/{grain}")
+fn name(Tile { tokens, warps, slices, blocks, .. }: Tile) -> String {
+    format!("{tokens},{warps},{slices},{blocks}")
 }
