@@ -1,7 +1,7 @@
 // Routed experts for a few tokens, in two kernels, with no help from the host for those that are resident.
 //
 // `experts_up` routes, looks the chosen experts up and computes their hidden values. Its first block posts the choices to
-// the host, whose workers compute the misses meanwhile; some misses the card reads over PCIe instead. `experts_down`
+// the host, whose workers compute the misses meanwhile; some misses the card fetches over PCIe into spare slots. `experts_down`
 // computes the rest of the card's share, waits for the host's, and sums. src/mail.rs holds these types for the host.
 //
 // Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, BIASED and SAME_FORMAT, the type Activate, the tiles Gate,
@@ -13,7 +13,8 @@
 // What the host says of a step.
 struct Orders {
     u32 ticket;     // Marks this step's posts and answers; 0 where the host does not listen.
-    u8 by_link[28]; // Of a token's n misses, the card reads by_link[n] itself.
+    u8 spares;      // For each token.
+    u8 by_link[27]; // Of a token's n misses, the card reads by_link[n] itself.
 };
 
 // One token's choices in one layer, in mapped memory.
@@ -31,9 +32,9 @@ struct Answer {
     u32 late; // Set by a kernel that gave up waiting.
 };
 
-// Where a layer's experts are: each one's slot or 0, and the three stacks in pinned RAM or 0.
+// Where a layer's experts are: each one's slot or 0, the three stacks in pinned RAM or 0, and empty slots or 0.
 template <int COUNT> struct Directory {
-    u64 slots[COUNT], stacks[3];
+    u64 slots[COUNT], stacks[3], spares[8];
 };
 
 // What the first kernel tells the second of a choice.
@@ -41,6 +42,13 @@ struct Pick {
     const u8* down; // Null where the CPU has it.
     float factor;
     u32 expert;
+};
+
+// A block's choice.
+struct Job {
+    u64 slot; // 0 for no work
+    u32 expert;
+    u32 missed; // Whether it has to be fetched first; for block 0, the CPU's choices.
 };
 
 struct Exchange {
@@ -69,6 +77,20 @@ DEVICE void announce(Post* post, u32 ticket) {
     store_volatile(&post->ticket, ticket);
 }
 
+// Copies the bytes from `start` to `end` by the whole block, rounded outward to multiples of 16.
+template <u32 THREADS> DEVICE void fetch(u64 to, u64 from, u32 start, u32 end) {
+    constexpr u32 BATCH = 4;
+    NO_UNROLL for (u32 first = start / 16 + threadIdx.x; 16 * first < end; first += BATCH * THREADS) {
+        uint4 bytes[BATCH];
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            if (16 * (first + i * THREADS) < end) bytes[i] = ((const uint4*)from)[first + i * THREADS];
+        }
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            if (16 * (first + i * THREADS) < end) ((uint4*)to)[first + i * THREADS] = bytes[i];
+        }
+    }
+}
+
 // Blocks launched one for each multiprocessor, with blockIdx.y as the token. Block 0 posts, and the next ones each take a
 // run of rows of one choice. `begin_aside(shared)` makes the block's part of a product that the routing does not need,
 // which is computed while the experts' weights are on their way.
@@ -91,37 +113,35 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     float* inverse = shared.take<float>(Row::NORMS);
     auto* directory = shared.take<Directory<Shape::COUNT>>(1);
     Orders* orders = shared.take<Orders>(1);
-    // This block's gate, up and down; and for block 0 the CPU's choices, for the others the slot and the expert.
-    u64* found = shared.take<u64>(5);
+    Job* job = shared.take<Job>(1);
 
-    if (!(Shape::LATE & 1)) dependent_release();
+    dependent_release();
     TRACE(10);
     x.prefetch();
     auto aside = begin_aside(shared);
-    for (u32 i = threadIdx.x; i < Shape::COUNT + 3; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
+    for (u32 i = threadIdx.x; i < sizeof(*directory) / 8; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
     if (threadIdx.x < sizeof(Orders) / 4) ((u32*)orders)[threadIdx.x] = ((const u32*)io.orders)[threadIdx.x];
-    if (threadIdx.x < 5) found[threadIdx.x] = 0;
+    if (threadIdx.x == 0) *job = {};
     __syncthreads();
     dependent_wait();
     TRACE(11);
 
     if (warp == 0) {
         const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights, scales);
-        const u64 slot = directory->slots[own.expert];
-        const u32 missed = ballot(lane < Shape::USED && !slot);
-        const int by_link = directory->stacks[0] ? orders->by_link[__popc(missed)] : 0;
-        const u32 on_link = ballot((missed >> lane & 1) && __popc(missed >> lane) <= by_link), on_cpu = missed & ~on_link;
-        const auto matrix = [&](int i) {
-            return slot ? slot + Shape::offset(i) : on_link >> lane & 1 ? directory->stacks[i] + own.expert * Shape::stride(i) : 0;
-        };
-        if (lane == choice && choice < Shape::USED) found[0] = matrix(0), found[1] = matrix(1), found[2] = matrix(2), found[3] = slot;
-        if (Shape::BIASED && lane == choice) found[4] = own.expert;
+        u64 slot = directory->slots[own.expert];
+        const u32 missed = ballot(lane < Shape::USED && !slot), turn = __popc(missed & ((1u << lane) - 1));
+        const bool tries = (missed >> lane & 1) && directory->stacks[0] && turn < orders->by_link[__popc(missed)];
+        // The host tells which spare a choice went to by counting, so none may be passed over.
+        const u64 spare = tries ? directory->spares[token * orders->spares + turn] : 0;
+        const u32 lacking = ballot(tries && !spare), on_link = ballot(spare) & ((lacking & -lacking) - 1);
+        if (on_link >> lane & 1) slot = spare;
+        if (lane == choice && choice < Shape::USED) *job = {slot, (u32)own.expert, on_link >> lane & 1};
         if (block == 0 && lane < Shape::USED) {
-            io.picks[token * Shape::USED + lane] = {(const u8*)matrix(2), own.factor, (u32)own.expert};
+            io.picks[token * Shape::USED + lane] = {slot ? (const u8*)slot + Shape::offset(2) : nullptr, own.factor, (u32)own.expert};
             if (orders->ticket) {
                 Post* post = io.posts + token;
                 post->experts[lane] = own.expert, post->factors[lane] = own.factor;
-                if (lane == 0) post->on_cpu = found[3] = on_cpu, post->on_link = on_link;
+                if (lane == 0) post->on_cpu = job->missed = missed & ~on_link, post->on_link = on_link;
             }
         }
     } else {
@@ -130,9 +150,20 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     __syncthreads();
     TRACE(12);
 
-    const bool is_gate = warp < HALF, works = found[0];
-    const u8* gate_rows = (const u8*)found[0] + first_row * Gate::ROW_BYTES;
-    const u8* up_rows = (const u8*)found[1] + first_row * Up::ROW_BYTES;
+    const u64 slot = job->slot;
+    const bool is_gate = warp < HALF, works = slot;
+    constexpr u32 DOWN_BYTES = Shape::WIDTH * Stream<typename Shape::Down, 1>::ROW_BYTES, DOWN_SHARE = ceil_div(DOWN_BYTES, 128 * RUNS) * 128;
+    const u32 down_start = min(run * DOWN_SHARE, DOWN_BYTES), down_end = min(down_start + DOWN_SHARE, DOWN_BYTES);
+    if (works && job->missed) {
+        NO_UNROLL for (int i = 0; i < 3; i++) {
+            const u32 bytes = i == 0 ? Gate::ROW_BYTES : Up::ROW_BYTES;
+            fetch<THREADS>(slot + Shape::offset(i), directory->stacks[i] + job->expert * Shape::stride(i),
+                           i == 2 ? down_start : first_row * bytes, i == 2 ? down_end : (first_row + rows) * bytes);
+        }
+        __syncthreads();
+    }
+    const u8* gate_rows = (const u8*)slot + Shape::offset(0) + first_row * Gate::ROW_BYTES;
+    const u8* up_rows = (const u8*)slot + Shape::offset(1) + first_row * Up::ROW_BYTES;
     const Up up{rings[1], partials[1], warp - HALF, up_rows, rows};
     const Gate gate = is_gate ? Gate{rings[0], partials[0], warp, gate_rows, rows} : Gate{up.rings, up.partials, up.warp, up_rows, rows};
     const auto values = [&](u32, u32 column) { return four(x, token, column); };
@@ -142,9 +173,9 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         if (SAME || is_gate) gate.start();
         else up.start();
     }
-    if (works || found[3]) x.template prepare<THREADS>(inverse, token, 1);
+    if (works || job->missed) x.template prepare<THREADS>(inverse, token, 1);
     if (block == 0 && orders->ticket) {
-        for (u32 column = threadIdx.x * 4; found[3] && column < Shape::WIDTH; column += THREADS * 4) {
+        for (u32 column = threadIdx.x * 4; job->missed && column < Shape::WIDTH; column += THREADS * 4) {
             put(io.to_cpu + token * Shape::WIDTH + column, values(0, column));
         }
         __syncthreads();
@@ -157,10 +188,6 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     TRACE(13);
     if constexpr (!decltype(aside)::REFILLS) aside.template finish<true>(1);
     if (works) {
-        if (Shape::Gate::PREFETCH && found[3]) {
-            constexpr int DOWN_BYTES = Shape::WIDTH * Stream<typename Shape::Down, 1>::ROW_BYTES, SHARE = ceil_div(DOWN_BYTES, RUNS);
-            prefetch_ahead((const u8*)found[2] + run * SHARE, min(SHARE, DOWN_BYTES - (int)run * SHARE));
-        }
         if (SAME || is_gate) gate.run(gate_input, 0, 1);
         else up.run(up_input, 0, 1);
         __syncthreads();
@@ -168,13 +195,12 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
         NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
             const auto with_bias = [&](int i, float product) {
-                return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[i], found[4], first_row + row);
+                return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[i], job->expert, first_row + row);
             };
             hidden[row] = Shape::Activate::of(with_bias(0, Gate::result(partials[0], 0, row)),
                                               with_bias(1, Up::result(partials[1], 0, row)));
         }
     }
-    if (Shape::LATE & 1) dependent_release();
     if constexpr (decltype(aside)::REFILLS) aside.finish(1);
     TRACE(15);
 }
@@ -204,7 +230,7 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
     // Zero where the CPU has the choice.
     float* factors = shared.take<float>(Shape::USED);
 
-    if (!(Shape::LATE & 2)) dependent_release();
+    dependent_release();
     TRACE(20);
     end.prefetch();
     const u32 ticket = io.orders->ticket;
@@ -227,7 +253,6 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
     });
     TRACE(22);
     if (stream.rows) stream.run(input, choice, 1);
-    if (Shape::LATE & 2) dependent_release();
     TRACE(23);
     if (needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
     __syncthreads();

@@ -12,7 +12,6 @@
 //   CHUNKS           tasks in a row
 //   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
 //   ALIGNED          whether every task starts at a multiple of 16 bytes
-//   PREFETCH         whether what the rings cannot hold is asked into L2 at the start
 #pragma once
 #include "matvec_input.cuh"
 
@@ -26,11 +25,6 @@ struct Shared {
         return taken;
     }
 };
-
-// Asks for some bytes to be brought to L2, by the whole block.
-DEVICE void prefetch_ahead(const u8* from, int bytes) {
-    NO_UNROLL for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128) prefetch_l2(from + at);
-}
 
 // One warp's share of the products of at most Tile::ROWS rows with T tokens.
 template <class Tile, u32 T> struct Stream {
@@ -143,8 +137,6 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
         inverse = shared.take<float>(T * Row::NORMS);
         x.prefetch();
         stream.start();
-        constexpr int HELD = Tile::WARPS * Tile::STAGES * Own::TASK_BYTES;
-        if constexpr (Tile::PREFETCH && HELD < Tile::ROWS * Own::ROW_BYTES) prefetch_ahead(weights + HELD, rows * Own::ROW_BYTES - HELD);
         end.prefetch();
     }
 

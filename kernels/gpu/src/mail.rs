@@ -8,8 +8,10 @@ use bytemuck::{Pod, Zeroable};
 pub struct Orders {
     /// Marks this step's posts and answers; 0 where the host does not listen.
     pub ticket: u32,
+    /// The spares that each token has in a layer.
+    pub spares: u8,
     /// Of a token's `n` misses, the card reads `by_link[n]` itself.
-    pub by_link: [u8; 28],
+    pub by_link: [u8; 27],
 }
 
 /// One token's choices in one layer.

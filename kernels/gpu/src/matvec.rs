@@ -27,21 +27,18 @@ pub struct RowTile {
     per_lane: usize,
     stages: usize,
     aligned: bool,
-    /// Whether what the rings cannot hold is asked into L2 at the start.
-    pub prefetch: bool,
 }
 
 impl RowTile {
-    /// A tile of `rows` rows of `shape`, for `warps` warps. `aligned` tells whether the matrix starts at a multiple of 16.
-    pub fn new(info: &Info, shape: MatrixShape, rows: usize, warps: usize, aligned: bool) -> Result<RowTile> {
+    /// A tile of `rows` rows of `shape`, for `warps` warps. The matrix starts at a multiple of 16 bytes.
+    pub fn new(info: &Info, shape: MatrixShape, rows: usize, warps: usize) -> Result<RowTile> {
         let MatrixShape { format, cols, .. } = shape;
         if !cols.is_multiple_of(8) {
             return Err(Error::Unsupported(format!("a matrix with rows of {cols} values, which is no multiple of 8")));
         }
         let per_lane = if format.is_float() { 8 / format.block_bytes() } else { 1 };
         let lanes = cols.div_ceil(unit(format) * per_lane).next_power_of_two().clamp(4, 32);
-        let prefetch = info.capabilities.dependent_launch;
-        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned, prefetch };
+        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true };
         let steps = [rows * format.bytes(cols), 32 / lanes * format.bytes(cols), tile.task_bytes()];
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
@@ -97,13 +94,12 @@ fn unit(format: Format) -> usize {
 /// The body of a C++ struct.
 impl fmt::Display for RowTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, prefetch } = self;
+        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned } = self;
         let (chunks, stage) = (self.chunks(), self.stage());
         write!(
             f,
             "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, WARPS = {warps}, LANES = {lanes}, \
-             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned}, \
-             PREFETCH = {prefetch} }}; }}"
+             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned} }}; }}"
         )
     }
 }

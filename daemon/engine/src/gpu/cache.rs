@@ -11,6 +11,7 @@ use super::dense::Dense;
 use super::frame::Operand;
 use super::link::Link;
 use super::slots::{Expert, Slots};
+use super::spares::{SPARES, Spares};
 use crate::plan::{Plan, Step};
 use crate::runner::{Error, Result};
 
@@ -69,7 +70,7 @@ impl Layer {
     }
 
     pub fn directory_bytes(&self) -> usize {
-        8 * (self.count() + 3)
+        8 * (self.count() + 3 + SPARES)
     }
 
     /// Queues the copy of one of its experts to a slot.
@@ -83,12 +84,15 @@ pub struct Cache {
     pub link: Link,
     pub layers: Vec<Layer>,
     pub slots: Slots,
+    spares: Spares,
     pub arena: Arc<Arena>,
     dense: u64,
     /// Whether residency stays as it was at the start.
     fixed: bool,
     /// Experts that missed and deserve a slot.
     missed: Vec<Expert>,
+    /// How many of them may be copied in this step and in the next, in thirds. Those that the card fetches count too.
+    credit: [isize; 2],
     /// Experts for the slots that are empty anyway, the best last.
     wanted: Vec<Expert>,
     /// Copies under way, and events for more of them.
@@ -104,6 +108,8 @@ impl Cache {
         let (missed, under_way, events) = Default::default();
         Cache {
             link,
+            spares: Spares::new(layers.len()),
+            credit: [0; 2],
             layers,
             missed,
             wanted: slots.wanted(),
@@ -141,6 +147,7 @@ impl Cache {
             self.link.stream().sync()?;
             self.settle()?;
         }
+        self.spares.recall(&mut self.slots);
         self.slots.block(&lease.range());
         Ok(lease)
     }
@@ -164,18 +171,27 @@ impl Cache {
         }
     }
 
-    /// Before a step: the words of the directories that have changed, as pairs of address and value.
-    pub fn patches(&mut self) -> Result<Vec<[u64; 2]>> {
+    /// Before a step: the words of the directories that have changed, as pairs of address and value. Each pinned
+    /// layer gets `spares` spares.
+    pub fn patches(&mut self, spares: usize) -> Result<Vec<[u64; 2]>> {
         self.settle()?;
+        self.spares.provide(&mut self.slots, &self.layers[..self.pinned], spares);
         let mut patches = vec![];
         let entry = |layer: &Layer, index: usize| self.dense + (layer.directory + 8 * index) as u64;
         for expert in std::mem::take(&mut self.slots.changed) {
             let ((layer, index), offset) = (self.locate(expert), self.slots.offset(expert));
             patches.push([entry(&self.layers[layer], index), offset.map_or(0, |offset| self.arena.address(offset))]);
         }
+        for (layer, index, offset) in self.spares.changes(&self.slots) {
+            let (layer, address) = (&self.layers[layer], offset.map_or(0, |offset| self.arena.address(offset)));
+            patches.push([entry(layer, layer.count() + 3 + index), address]);
+        }
         let pins = self.link.pins();
         while let Some(layer) = self.layers.get(self.pinned).filter(|l| l.stacks.iter().all(|s| pins.cover(&s.data))) {
-            if let [Some(gate), Some(up), Some(down)] = layer.stacks.each_ref().map(|stack| pins.address(&stack.data)) {
+            // Kernels fetch 16 bytes at a time.
+            let aligned = |stack: &Stack, address: u64| (address as usize | stack.stride | stack.matrix_bytes()).is_multiple_of(16);
+            let address = |stack: &Stack| pins.address(&stack.data).filter(|&address| aligned(stack, address));
+            if let [Some(gate), Some(up), Some(down)] = layer.stacks.each_ref().map(address) {
                 patches.extend([gate, up, down].into_iter().zip(layer.count()..).map(|(at, i)| [entry(layer, i), at]));
             }
             self.pinned += 1;
@@ -183,9 +199,17 @@ impl Cache {
         Ok(patches)
     }
 
+    /// Notes that the card is fetching a layer's expert into its `index`th spare.
+    pub fn fetched(&mut self, layer: usize, index: usize, expert: Expert) {
+        self.admissions += u64::from(self.spares.filled(&mut self.slots, layer, index, expert));
+        self.credit[1] -= 3;
+    }
+
     /// Counts a use in a writing step.
     pub fn used(&mut self, expert: Expert, missed: bool) {
         self.slots.touch(expert);
+        // To admit more than this share of the misses gains few hits, and keeps the link from the misses themselves.
+        self.credit[1] += isize::from(missed) * super::knob("CREDIT", 1.0) as isize;
         if missed && !self.fixed && self.slots.deserves_slot(expert) && !self.missed.contains(&expert) {
             self.missed.push(expert);
         }
@@ -194,6 +218,7 @@ impl Cache {
     /// After a writing step's last routing. Until the step has ended, nothing may be admitted.
     pub fn age(&mut self) {
         if !self.fixed {
+            self.credit = [self.credit[1], 0];
             self.slots.age();
             self.missed.retain(|&expert| self.slots.deserves_slot(expert));
             self.wanted = self.slots.wanted();
@@ -205,7 +230,8 @@ impl Cache {
         if self.under_way.len() >= depth {
             return self.settle();
         }
-        let next = self.slots.most_urgent(&self.missed).map(|index| self.missed.swap_remove(index));
+        let urgent = (self.credit[0] > 0).then(|| self.slots.most_urgent(&self.missed)).flatten();
+        let next = urgent.map(|index| self.missed.swap_remove(index)).inspect(|_| self.credit[0] -= 3);
         if let Some(expert) = next.or_else(|| self.wanted.pop())
             && self.start(expert)?
         {

@@ -17,6 +17,7 @@ use super::model::Model;
 use super::pins::Pins;
 use super::place::{LONGEST_PASS, Placed};
 use super::slots::Slots;
+use super::spares::SPARES;
 use crate::runner::{FEW, Result};
 
 /// Beside a model that fits whole, the state of this many full contexts may stay on the card. The rest is left to others.
@@ -52,7 +53,7 @@ impl Model {
         let floor = if options.fixed_placement { for_experts.min(experts).next_multiple_of(ALIGN) } else { 0 };
         let arena = Arena::new(card.alloc(room)?, floor, device.stream()?);
 
-        let patches = sizes.len() + 3 * layers.len();
+        let patches = sizes.len() + (3 + SPARES) * layers.len();
         let delivery =
             Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
         device.compile(delivery.sources())?;

@@ -18,8 +18,6 @@ use crate::runner::Result;
 const WARPS: [usize; 4] = [16, 8, 4, 2];
 /// Shared memory that kernels declare for themselves.
 const STATIC_SHARED: usize = 1024;
-/// More bytes than this, asked for at once, would leave L2 before their use.
-const PREFETCH_BYTES: usize = 32 << 20;
 
 /// The first kernel of a layer's experts. Its block 0 posts.
 pub struct Up {
@@ -59,18 +57,17 @@ pub fn aside<'a>(step: &'a Step, next: Option<&Step>) -> Option<(&'a Expr, &'a M
     let (Step::Products { x, products }, Some(Step::Experts(experts))) = (step, next) else { return None };
     let [(matrix, end)] = &products[..] else { return None };
     let needed = experts.x.reads().into_iter().chain([experts.rank.buffer, experts.weights.buffer]).any(|buffer| buffer == end.out);
-    (!needed && super::knob("ASIDE", 1.0) > 0.0).then_some((x, matrix, end))
+    (!needed).then_some((x, matrix, end))
 }
 
 impl Writer<'_, '_> {
     pub fn few_products(&mut self, x: &Expr, products: &[(Matrix, End)], most: usize) -> Result<()> {
         let info = self.all.device.info();
         let shapes: Vec<MatrixShape> = products.iter().map(|(matrix, _)| shape_of(matrix)).collect();
-        let prefetch = products.iter().map(|(matrix, _)| matrix.data.len()).sum::<usize>() <= PREFETCH_BYTES && super::knob("PREFETCH", 1.0) > 0.0;
         let choices = [most, most.div_ceil(2), 1].into_iter().flat_map(|tokens| WARPS.map(|warps| (tokens, warps)));
         let choices = choices.map(|(tokens, warps)| {
             let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms));
-            let tiles = tiles.map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps, true)?.lean())).collect::<Result<Vec<_>>>()?;
+            let tiles = tiles.map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps)?.lean())).collect::<Result<Vec<_>>>()?;
             let own = tiles.iter().map(|tile| tile.stream_bytes(tokens) + tile.input_bytes(tokens)).max().unwrap_or(0);
             Ok(((tokens, warps, tiles), own + floats(tokens * x.norms())))
         });
@@ -78,9 +75,9 @@ impl Writer<'_, '_> {
 
         let mut code = self.code();
         let (row, mut body, mut blocks) = (code.row(x), String::new(), 0);
-        for (index, ((matrix, end), mut tile)) in products.iter().zip(tiles).enumerate() {
+        for (index, ((matrix, end), tile)) in products.iter().zip(tiles).enumerate() {
             let (weights, end, first, rows) = (code.weights(&matrix.data), code.end(end), blocks, matrix.rows);
-            (blocks, tile.prefetch) = (blocks + rows.div_ceil(tile.rows), tile.prefetch && prefetch);
+            blocks += rows.div_ceil(tile.rows);
             code.define(&format!("struct Tile{index} {tile};"));
             let call = format!("product<Tile{index}, {}, {tokens}>({weights}, {rows}, blockIdx.x - {first}, n, {row}, {end})", 32 * warps);
             body += &format!("if (blockIdx.x < {blocks}) return {call};\n");
@@ -100,21 +97,18 @@ impl Writer<'_, '_> {
         let (used, width, hidden, count) = (*used, gate.cols, gate.rows, gate.count);
         let aside = self.step.checked_sub(1).and_then(|before| aside(&steps[before], steps.get(self.step)));
         let tile = |stack: &Stack, rows, warps| {
-            // It may be read where it lies in the file.
-            let aligned = (stack.data.as_ptr() as usize | stack.stride).is_multiple_of(16);
-            RowTile::new(info, MatrixShape { format: stack.format, rows: stack.rows, cols: stack.cols }, rows, warps, aligned)
+            RowTile::new(info, MatrixShape { format: stack.format, rows: stack.rows, cols: stack.cols }, rows, warps)
         };
         // Tokens have blocks of their own, and share the card. One block of each posts.
         let blocks = (info.sms / most.div_ceil(super::knob("SHARE", 2.0) as usize)).max(used + 1);
         let up_rows = hidden.div_ceil((blocks - 1) / used);
         let up_choices = WARPS.map(|warps| {
-            let mut tiles = [tile(gate, up_rows, warps / 2)?, tile(up, up_rows, warps / 2)?];
-            tiles[0].prefetch &= super::knob("DOWN_PREFETCH", 1.0) > 0.0;
+            let tiles = [tile(gate, up_rows, warps / 2)?, tile(up, up_rows, warps / 2)?];
             let inputs = if tiles[0].same_as(&tiles[1]) { &tiles[..1] } else { &tiles[..] };
             let mut shared = tiles.iter().map(|tile| tile.stream_bytes(1)).chain(inputs.iter().map(|tile| tile.input_bytes(1))).sum::<usize>();
             shared += floats(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 80;
             let aside = aside.map(|(x, matrix, _)| {
-                let tile = RowTile::new(info, shape_of(matrix), matrix.rows.div_ceil(blocks), warps / 2, true)?.lean();
+                let tile = RowTile::new(info, shape_of(matrix), matrix.rows.div_ceil(blocks), warps / 2)?.lean();
                 shared += tile.stream_bytes(1) + tile.input_bytes(1) + floats(x.norms());
                 Ok::<_, Error>(tile)
             });
@@ -133,14 +127,13 @@ impl Writer<'_, '_> {
         let biased = biases.is_some();
         let shape = format!(
             "struct Shape {{
-    enum : int {{ WIDTH = {width}, HIDDEN = {hidden}, COUNT = {count}, USED = {used}, SAME_FORMAT = {}, LATE = {} }};
+    enum : int {{ WIDTH = {width}, HIDDEN = {hidden}, COUNT = {count}, USED = {used}, SAME_FORMAT = {} }};
     static constexpr Mixing MIXING = Mixing::{mixing:?};
     static constexpr bool BIASED = {biased};
     using Activate = {activation};
     struct Gate {gate_tile};\n    struct Up {up_tile};\n    struct Down {down_tile};
     static DEVICE u64 offset{}\n    static DEVICE u64 stride{}\n}};",
             gate_tile.same_as(&up_tile),
-            super::knob("LATE", 2.0),
             choose(layer.offsets),
             choose([gate.stride, up.stride, down.stride]),
         );

@@ -11,10 +11,14 @@ use hearth_quant::Route;
 
 use super::cache::{Cache, Layer};
 use super::mailbox::{Mailbox, SHARED_PASS};
-use super::pins::Pins;
+use super::spares::SPARES;
 
 /// An expert with this many tokens keeps the CPU's arithmetic busy for about as long as reading it takes.
 const TOKENS_PER_READ: f64 = 6.0;
+
+/// What it costs to begin at all in a writing step, in bytes that would take as long.
+const CPU_START: f64 = 1.5e6;
+const LINK_START: f64 = 2e5;
 
 pub struct Misses {
     pub mailbox: Mailbox,
@@ -27,6 +31,8 @@ pub struct Misses {
     link: f64,
     /// The same on the CPU, in a writing step and, by [`work`], in a pass.
     cpu: [f64; 2],
+    /// The spares that each token has in this step.
+    spares: u8,
     /// Lookups that hit, that the CPU served, and that went over the link.
     pub counts: [u64; 3],
 }
@@ -39,7 +45,7 @@ fn work(tokens: usize) -> f64 {
 impl Misses {
     pub fn new(mailbox: Mailbox, pool: Arc<Pool>, link: f64, fixed: bool) -> Misses {
         let kernels = Kernels::new(pool.clone());
-        Misses { mailbox, pool, kernels, routes: vec![], fixed, link, cpu: [link / 2.0; 2], counts: [0; 3] }
+        Misses { mailbox, pool, kernels, routes: vec![], fixed, link, cpu: [link / 2.0; 2], spares: 0, counts: [0; 3] }
     }
 
     /// Bytes a second of experts: on the link, and on the CPU in a writing step and in a pass.
@@ -47,17 +53,19 @@ impl Misses {
         [self.link, self.cpu[0], self.cpu[1]].map(f64::recip)
     }
 
-    /// What to tell the card in a writing step.
-    pub fn orders(&self, ticket: u32) -> Orders {
-        // Admissions use the link too, and the card can do nothing else while it reads.
-        let link = super::knob("LINK", 1.5) as f64 * self.link;
+    /// What to tell the card in a writing step of `tokens` tokens.
+    pub fn orders(&mut self, layers: &[Layer], tokens: usize, ticket: u32) -> Orders {
+        let most = if self.fixed { 0 } else { (super::knob("SPARES", 2.0) as usize * if tokens > 1 { super::knob("SPARES4", 2.0) as usize } else { 1 }).div_ceil(tokens).min(SPARES / tokens) };
+        let (bytes, used) = layers.first().map_or((0.0, 0), |layer| (layer.slot_bytes as f64, layer.used));
+        let time = |count: usize, start: f64, rate: f64| if count == 0 { 0.0 } else { (start + (count * tokens) as f64 * bytes) * rate };
         let by_link = std::array::from_fn(|misses| {
-            let time = |&sent: &usize| (sent as f64 * link).max((misses - sent) as f64 * self.cpu[0]);
-            // The CPU always gets some, or its speed would never be measured again.
-            let shares = 0..if self.fixed { 1 } else { misses.max(1) };
+            let time = |&sent: &usize| time(sent, LINK_START, self.link * super::knob("LINK", 1.0) as f64).max(time(misses - sent, CPU_START, self.cpu[0]));
+            // The CPU gets some of many misses, or its speed might never be measured again.
+            let shares = 0..=most.min(misses.min(used) - usize::from(misses > 2 && used > 0));
             shares.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(0) as u8
         });
-        Orders { ticket, by_link }
+        self.spares = by_link.into_iter().max().unwrap_or(0);
+        Orders { ticket, spares: self.spares, by_link }
     }
 
     /// Computes the CPU's share of a writing step's layer, and counts all its uses.
@@ -77,16 +85,19 @@ impl Misses {
             let started = Instant::now();
             self.experts(layer, posts.len(), &routes);
             self.mailbox.answer(index, ticket);
-            learn(&mut self.cpu[0], started, (routes.len() * layer.slot_bytes) as f64);
+            learn(&mut self.cpu[0], started, CPU_START + (routes.len() * layer.slot_bytes) as f64);
         }
         self.routes = routes;
-        for post in posts {
+        for (token, post) in posts.iter().enumerate() {
             let [on_cpu, on_link] = [post.on_cpu, post.on_link].map(|bits| u64::from(bits.count_ones()));
             self.counts[0] += used as u64 - on_cpu - on_link;
             self.counts[1] += on_cpu;
             self.counts[2] += on_link;
             for (choice, &expert) in post.experts[..used].iter().enumerate() {
                 cache.used(first + usize::from(expert), (post.on_cpu | post.on_link) >> choice & 1 == 1);
+            }
+            for (spare, choice) in (0..used).filter(|choice| post.on_link >> choice & 1 == 1).enumerate() {
+                cache.fetched(index, token * usize::from(self.spares) + spare, first + usize::from(post.experts[choice]));
             }
         }
     }
@@ -98,9 +109,9 @@ impl Misses {
 
     /// Once a pass's routing is in the mailbox: leaves in `absent` the experts to send, and returns the CPU's routes,
     /// whose factors it sets to zero for the card.
-    pub fn split_pass(&mut self, layer: &Layer, pins: &Pins, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
+    pub fn split_pass(&mut self, layer: &Layer, pinned: bool, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
         let (places, pairs) = (self.mailbox.places, tokens * layer.used);
-        // SAFETY: the card is idle, and the two views lie apart.
+        // SAFETY: the card has written these and not yet been told to read them, and the two views lie apart.
         let (ids, factors) =
             unsafe { (self.mailbox.view::<u32>(places.ids, pairs), self.mailbox.view(places.factors, pairs)) };
         let mut counts = vec![0; layer.count()];
@@ -109,7 +120,7 @@ impl Misses {
         absent.sort_by_key(|&expert| std::cmp::Reverse(counts[expert]));
 
         // To send what is not pinned, the CPU has to read it all the same.
-        let copying = if layer.stacks.iter().all(|stack| pins.cover(&stack.data)) { 0.0 } else { 1.0 };
+        let copying = if pinned { 0.0 } else { 1.0 };
         let (mut on_cpu, mut busy) = (vec![false; layer.count()], 0.0);
         while let Some(&expert) = absent.last() {
             let time =
@@ -129,8 +140,9 @@ impl Misses {
         pairs.map(route).collect()
     }
 
-    /// Computes the CPU's share of a pass's layer, which it has been busy with since `started`.
-    pub fn compute(&mut self, layer: &Layer, tokens: usize, routes: &[Route], started: Instant) {
+    /// Computes the CPU's share of a pass's layer.
+    pub fn compute(&mut self, layer: &Layer, tokens: usize, routes: &[Route]) {
+        let started = Instant::now();
         self.experts(layer, tokens, routes);
         let mut counts = vec![0; layer.count()];
         routes.iter().for_each(|route| counts[route.expert as usize] += 1);

@@ -1,7 +1,7 @@
 //! Runs plans on a card.
 //!
 //! `lower`, `lower_few`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account for memory.
-//! `slots` decides which experts are resident, `cache`, `link` and `pins` bring them there, and `mailbox` and `misses`
+//! `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them there, and `mailbox` and `misses`
 //! serve the others. `place`, `load`, `delivery`, `steps` and `model` put it together.
 
 mod arena;
@@ -23,6 +23,7 @@ mod pass;
 mod pins;
 mod place;
 mod slots;
+mod spares;
 mod stamps;
 mod steps;
 

@@ -4,10 +4,8 @@
 //! do, and the copies run ahead of the compute as far as the ring allows. In a short one the host first looks at the
 //! routing: unused experts stay where they are, and the CPU takes those with few tokens.
 
-use std::time::Instant;
-
 use hearth_gpu::{Event, Experts, ExpertsShape, Gemm, Launch, Routing};
-use hearth_quant::{Matrix, Route};
+use hearth_quant::Matrix;
 
 use super::arena::{ALIGN, Lease};
 use super::cache::{Cache, Layer};
@@ -170,7 +168,7 @@ impl PassExperts {
         frame: &Frame,
         cache: &mut Cache,
         misses: &mut Misses,
-        staging: Option<&mut Staging>,
+        mut staging: Option<&mut Staging>,
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
         let biases = cache.layers[self.layer].biases.map_or([0; 3], |biases| biases.map(|biases| frame.get(biases)));
@@ -181,30 +179,46 @@ impl PassExperts {
         let directory = frame.get(Operand::Dense(layer.directory));
         self.experts.route(frame.stream, &routing, frame.get(self.rank), frame.get(self.weights))?;
 
-        let shared = !absent.is_empty() && misses.shares_pass(frame.tokens);
-        let mut routes: Vec<Route> = vec![];
-        if shared {
-            super::times(12);
-            let (places, bytes) = (misses.mailbox.places, 4 * frame.tokens * layer.used);
-            frame.stream.copy(frame.get(Operand::Mail(places.ids)), ids, bytes)?;
-            frame.stream.copy(frame.get(Operand::Mail(places.factors)), factors, bytes)?;
-            self.to_cpu.launch(frame, rows, 0)?;
-            frame.stream.sync()?;
-            super::times(13 + 4 * usize::from(frame.tokens > 500));
-            routes = misses.split_pass(layer, cache.link.pins(), frame.tokens, &mut absent);
+        let mut send = |cache: &mut Cache, experts: &[usize]| match &mut staging {
+            Some(staging) => staging.send(frame, cache, self.layer, experts, &multiply),
+            None => Ok(()),
+        };
+        if absent.is_empty() || !misses.shares_pass(frame.tokens) {
+            multiply(directory)?;
+            send(cache, &absent)?;
+            return self.sum.launch(frame, rows, 0);
         }
-        let started = Instant::now();
+
+        super::times(12);
+        let (layer, places) = (layer.clone(), misses.mailbox.places);
+        let (kept, bytes) = (frame.get(Operand::Mail(places.factors)), 4 * frame.tokens * layer.used);
+        frame.stream.copy(frame.get(Operand::Mail(places.ids)), ids, bytes)?;
+        frame.stream.copy(kept, factors, bytes)?;
+        self.to_cpu.launch(frame, rows, 0)?;
+        let routed = frame.stream.device().event()?;
+        frame.stream.record(&routed)?;
         multiply(directory)?;
-        if let Some(staging) = staging {
-            staging.send(frame, cache, self.layer, &absent, &multiply)?;
-        }
-        if !routes.is_empty() {
+        // Until the routing is known, the link takes the experts that are likeliest to have many tokens.
+        absent.sort_by(|&a, &b| cache.slots.score(layer.first + a).total_cmp(&cache.slots.score(layer.first + b)));
+        let pinned = layer.stacks.iter().all(|stack| cache.link.pins().cover(&stack.data));
+        let early = absent.len() * frame.tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize;
+        send(cache, &absent.split_off(absent.len() - early.min(absent.len() / 4)))?;
+        misses.pool.wake();
+        routed.sync()?;
+        super::times(13 + 4 * usize::from(frame.tokens > 500));
+
+        let tokens = frame.tokens;
+        let routes = misses.split_pass(&layer, pinned, frame.tokens, &mut absent);
+        std::thread::scope(|scope| {
+            // Queueing the copies takes a fifth as long as the link needs for them.
+            if !routes.is_empty() {
+                scope.spawn(|| misses.compute(&layer, tokens, &routes));
+            }
+            send(cache, &absent)?;
             super::times(14 + 4 * usize::from(frame.tokens > 500));
-            let kept = frame.get(Operand::Mail(misses.mailbox.places.factors));
-            frame.stream.copy(factors, kept, 4 * frame.tokens * cache.layers[self.layer].used)?;
-            misses.compute(&cache.layers[self.layer], frame.tokens, &routes, started);
-            super::times(15 + 4 * usize::from(frame.tokens > 500));
-        }
+            Ok::<_, crate::runner::Error>(frame.stream.copy(factors, kept, bytes)?)
+        })?;
+        super::times(15 + 4 * usize::from(frame.tokens > 500));
         self.sum.launch(frame, rows, usize::from(!routes.is_empty()))
     }
 }

@@ -14,7 +14,9 @@ const HALF_LIVES: [f32; 2] = [16.0, 1024.0];
 /// The lasting count's weight. It decides among experts that have not been used lately.
 const LASTING: f32 = 1.0 / 256.0;
 /// One slot in this many is kept empty.
-const RESERVE: usize = 64;
+const RESERVE: usize = 128;
+/// At most one in this many is a spare.
+const MOST_SPARES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
@@ -39,13 +41,26 @@ struct Class {
     /// Slots that no lease overlaps.
     usable: usize,
     empty: BTreeSet<usize>,
+    /// The spares that it is asked for, and those that it has lent.
+    asked: usize,
+    lent: usize,
     /// The score of the best expert that last had to go.
     bar: f32,
 }
 
 impl Class {
+    fn all_fit(&self) -> bool {
+        self.usable >= self.experts.len()
+    }
+
+    /// The spares that it can still lend.
+    fn to_lend(&self) -> usize {
+        if self.all_fit() { 0 } else { self.asked.min(self.usable / MOST_SPARES).saturating_sub(self.lent) }
+    }
+
+    /// The slots to keep empty.
     fn reserve(&self) -> usize {
-        if self.usable >= self.experts.len() { 0 } else { self.usable.div_ceil(RESERVE) }
+        if self.all_fit() { 0 } else { self.usable.div_ceil(RESERVE) + self.to_lend() }
     }
 }
 
@@ -101,14 +116,14 @@ impl Slots {
 
     /// Whether every expert has a slot to go to.
     pub fn all_fit(&self) -> bool {
-        self.classes.iter().all(|class| class.usable >= class.experts.len())
+        self.classes.iter().all(Class::all_fit)
     }
 
     pub fn resident_bytes(&self) -> usize {
         self.slots.iter().filter(|slot| slot.holder.is_some()).map(|slot| slot.range.len()).sum()
     }
 
-    fn score(&self, expert: Expert) -> f32 {
+    pub fn score(&self, expert: Expert) -> f32 {
         self.counts[expert][0] + LASTING * self.counts[expert][1]
     }
 
@@ -148,6 +163,39 @@ impl Slots {
         self.slots[slot].holder = Some(expert);
         self.places[expert] = Place::Loading(slot);
         Some(self.slots[slot].range.start)
+    }
+
+    /// Says that `count` spares are wanted beside each of these experts.
+    pub fn plan_spares(&mut self, beside: impl Iterator<Item = Expert>, count: usize) {
+        self.classes.iter_mut().for_each(|class| class.asked = 0);
+        beside.for_each(|expert| self.classes[self.class_of[expert]].asked += count);
+    }
+
+    /// An empty slot of this expert's size, as a spare.
+    pub fn lend(&mut self, like: Expert) -> Option<usize> {
+        let class = Some(&mut self.classes[self.class_of[like]]).filter(|class| class.to_lend() > 0)?;
+        class.empty.pop_first().inspect(|_| class.lent += 1)
+    }
+
+    pub fn take_back(&mut self, spare: usize) {
+        let class = &mut self.classes[self.slots[spare].class];
+        class.lent -= 1;
+        class.empty.insert(spare);
+    }
+
+    /// Makes a spare the slot of the expert that it holds, unless that has one.
+    pub fn adopt(&mut self, spare: usize, expert: Expert) -> bool {
+        let absent = self.places[expert] == Place::Absent;
+        if absent {
+            self.classes[self.slots[spare].class].lent -= 1;
+            (self.slots[spare].holder, self.places[expert]) = (Some(expert), Place::Loading(spare));
+            self.arrived(expert);
+        }
+        absent
+    }
+
+    pub fn start_of(&self, slot: usize) -> usize {
+        self.slots[slot].range.start
     }
 
     /// An admitted expert's bytes are on the card.
@@ -221,7 +269,7 @@ impl Slots {
         holders.any(|expert| matches!(self.places[expert], Place::Loading(_)))
     }
 
-    /// Clears `range` for a lease. No expert may be on its way there.
+    /// Clears `range` for a lease. No expert may be on its way there, and no spare be lent.
     pub fn block(&mut self, range: &Range<usize>) {
         for index in self.overlapping(range) {
             if let Some(expert) = self.slots[index].holder {

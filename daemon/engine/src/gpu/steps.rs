@@ -1,6 +1,6 @@
 //! The two kinds of step: writing a few tokens, and reading many.
 
-use hearth_gpu::mail::Post;
+use hearth_gpu::mail::{Orders, Post};
 use hearth_gpu::{Event, Stream};
 
 use super::cache::Cache;
@@ -39,7 +39,8 @@ impl Model {
         self.ticket = self.ticket % (u32::MAX - 1) + 1;
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
-        self.delivery.describe(misses.orders(ticket), parts, || cache.patches(), &mut self.bases)?;
+        let orders = misses.orders(&cache.layers, tokens, ticket);
+        self.delivery.describe(orders, parts, || cache.patches(tokens * usize::from(orders.spares)), &mut self.bases)?;
         let [body, head] = &self.few[usize::from(tokens > 1)];
         let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts: parts.len(), stamps };
         let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
@@ -102,7 +103,7 @@ impl Model {
             let room = cache.arena.ledger().largest_gap();
             staging = Some(Staging::new(cache.lease(room.clamp(least, most))?, cache)?);
         }
-        self.delivery.describe(misses.orders(0), parts, || cache.patches(), &mut self.bases)?;
+        self.delivery.describe(Orders::default(), parts, || cache.patches(0), &mut self.bases)?;
 
         let buffers: Vec<u64> = offsets.into_iter().map(|offset| scratch.address() + offset as u64).collect();
         let stamps = self.stamps.as_ref();
