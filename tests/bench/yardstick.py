@@ -88,7 +88,7 @@ def main() -> None:
         figures["peak_gpu_mib"] = peaks.gpu_mib if peaks else None
         print(json.dumps(figures))
     finally:
-        daemon.kill()
+        daemon.terminate()
         daemon.wait()
         if peaks:
             peaks.process.kill()

@@ -84,7 +84,9 @@ pub fn bench(settings: &Settings, model: &Model, depths: &[usize], tokens: usize
         }
         let read = (depth > 0).then(|| depth as f64 / started.elapsed().as_secs_f64());
 
-        let lookups = |runner: &Runner| runner.status().card.map_or([0; 2], |card| [card.hits, card.cpu_misses + card.link_misses]);
+        let lookups = |runner: &Runner| {
+            runner.status().card.map_or([0; 2], |card| [card.hits, card.cpu_misses + card.link_misses])
+        };
         let (before, started) = (lookups(sequence.runner), Instant::now());
         sequence.write(&mut ids, tokens, &mut random)?;
         let (seconds, after) = (started.elapsed().as_secs_f64() / tokens as f64, lookups(sequence.runner));
@@ -92,11 +94,22 @@ pub fn bench(settings: &Settings, model: &Model, depths: &[usize], tokens: usize
         let hit_rate = (hits + misses > 0.0).then(|| hits / (hits + misses));
         let step = shares(sequence.profile(&ids[ids.len() - 1..])?, 1, depth + tokens);
 
-        let bytes = |kind: Option<&str>| step.iter().filter(|share| kind.is_none_or(|kind| share.kind == kind)).map(|share| share.bytes).sum::<f64>();
+        let bytes = |kind: Option<&str>| {
+            step.iter().filter(|share| kind.is_none_or(|kind| share.kind == kind)).map(|share| share.bytes).sum::<f64>()
+        };
         let missed = bytes(Some("experts")) * (1.0 - hit_rate.unwrap_or(1.0));
-        let from_ram = if card_bandwidth.is_some() { missed + report.placement.cpu_dense_bytes as f64 } else { bytes(None) };
+        let from_ram =
+            if card_bandwidth.is_some() { missed + report.placement.cpu_dense_bytes as f64 } else { bytes(None) };
         let least = from_ram / ram_bandwidth + card_bandwidth.map_or(0.0, |speed| (bytes(None) - from_ram) / speed);
-        report.depths.push(Depth { depth, read, write: 1.0 / seconds, hit_rate, of_ceiling: least / seconds, pass, step });
+        report.depths.push(Depth {
+            depth,
+            read,
+            write: 1.0 / seconds,
+            hit_rate,
+            of_ceiling: least / seconds,
+            pass,
+            step,
+        });
     }
     Ok(Report { placement: runner.status(), ..report })
 }
@@ -125,7 +138,9 @@ fn ram_bandwidth(machine: &Machine) -> f64 {
     let (pool, words) = (machine.pool(false), vec![1u64; PIECES * PIECE]);
     let sweep = |_| {
         let started = Instant::now();
-        pool.run(PIECES, &|piece| _ = std::hint::black_box(words[piece * PIECE..][..PIECE].iter().step_by(8).sum::<u64>()));
+        pool.run(PIECES, &|piece| {
+            _ = std::hint::black_box(words[piece * PIECE..][..PIECE].iter().step_by(8).sum::<u64>())
+        });
         size_of_val(&*words) as f64 / started.elapsed().as_secs_f64()
     };
     (0..3).map(sweep).fold(0.0, f64::max)

@@ -173,13 +173,20 @@ template <int SIZE, int FIRST, class Row, class Kept> DEVICE void append_rows(Ro
     });
 }
 
+// Copies a row of N words for each block.
+template <int N> DEVICE void copy_words(u64 to, u64 from) {
+    if (threadIdx.x < N) ((u32*)to)[blockIdx.x * N + threadIdx.x] = ((const u32*)from)[blockIdx.x * N + threadIdx.x];
+}
+
 // For the token of each block, sums its experts' rows by their factors and adds the CPU's share, if any. A pair whose
 // factor is zero was not computed here, and its row is not read.
 template <int WIDTH, int USED, class End>
 DEVICE void sum_pairs(u64 pairs, const float* factors, u64 from_cpu, End end) {
     const i64 token = blockIdx.x;
-    float factor[USED];
-    UNROLL for (int i = 0; i < USED; i++) factor[i] = factors[token * USED + i];
+    // They may lie in mapped memory, where each read is a round trip.
+    __shared__ float factor[USED];
+    if (threadIdx.x < USED) factor[threadIdx.x] = factors[token * USED + threadIdx.x];
+    __syncthreads();
     for (int column = threadIdx.x * End::N; column < WIDTH; column += blockDim.x * End::N) {
         Floats<End::N> sum{};
         if (from_cpu) sum = load<End::N>(from_cpu, token * WIDTH + column);

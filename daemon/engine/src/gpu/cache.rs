@@ -189,7 +189,9 @@ impl Cache {
         let pins = self.link.pins();
         while let Some(layer) = self.layers.get(self.pinned).filter(|l| l.stacks.iter().all(|s| pins.cover(&s.data))) {
             // Kernels fetch 16 bytes at a time.
-            let aligned = |stack: &Stack, address: u64| (address as usize | stack.stride | stack.matrix_bytes()).is_multiple_of(16);
+            let aligned = |stack: &Stack, address: u64| {
+                (address as usize | stack.stride | stack.matrix_bytes()).is_multiple_of(16)
+            };
             let address = |stack: &Stack| pins.address(&stack.data).filter(|&address| aligned(stack, address));
             if let [Some(gate), Some(up), Some(down)] = layer.stacks.each_ref().map(address) {
                 patches.extend([gate, up, down].into_iter().zip(layer.count()..).map(|(at, i)| [entry(layer, i), at]));

@@ -74,7 +74,9 @@ impl Card {
             log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
         }
         let trace = (super::knob("TRACE", 0.0) > 0.0).then(|| device.buffer_of(&vec![0u64; 2 << 20]).unwrap());
-        if let Some(trace) = &trace { unsafe { std::env::set_var("KNOB_DEFINE", format!("TRACE_AT {}ull", trace.address())) } }
+        if let Some(trace) = &trace {
+            unsafe { std::env::set_var("KNOB_DEFINE", format!("TRACE_AT {}ull", trace.address())) }
+        }
         let (allocated, pins) = Default::default();
         Ok(Card { trace, device, options: options.gpu.clone(), budget, overhead: context + DRIVER, allocated, pins })
     }

@@ -119,16 +119,23 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn generated_kernels_compile_for_every_card() {
         let folder = tempfile::tempdir().unwrap();
-        let options = Options { cache_dir: folder.path().into(), nvrtc: std::env::var_os("HEARTH_NVRTC").map(Into::into) };
+        let options =
+            Options { cache_dir: folder.path().into(), nvrtc: std::env::var_os("HEARTH_NVRTC").map(Into::into) };
         let nvrtc = Nvrtc::find(&options).unwrap();
-        let cards = [(75, Capabilities::TURING), (86, Capabilities::AMPERE), (90, Capabilities::HOPPER), (120, Capabilities::BLACKWELL)];
+        let cards = [
+            (75, Capabilities::TURING),
+            (86, Capabilities::AMPERE),
+            (90, Capabilities::HOPPER),
+            (120, Capabilities::BLACKWELL),
+        ];
         for (arch, capabilities) in cards {
             let device = Device::emulated(Emulation { capabilities, ..Emulation::default() }, &options);
             let card = Card::new(&device, &MachineOptions::default()).unwrap();
             for (body, format) in [(experts(Format::Q4_K), Format::Q6_K), (attention(Format::F16), Format::F16)] {
                 let placed = Placed::of(&card, [body, head(format)], format).unwrap();
                 for source in placed.few[1].iter().flat_map(|program| &program.sources) {
-                    let (_, takes) = nvrtc.compile(source, arch, &capabilities).unwrap_or_else(|error| panic!("{error}"));
+                    let (_, takes) =
+                        nvrtc.compile(source, arch, &capabilities).unwrap_or_else(|error| panic!("{error}"));
                     assert_eq!(takes.stack, 0, "{} spills on sm_{arch}", source.name);
                 }
             }

@@ -1,8 +1,8 @@
 //! Turns a plan into launches. Products and experts differ between writing and reading and have modules of their own.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use hearth_gpu::attention::{Attention, Call, Shape};
 use hearth_gpu::{Columns, Conv, ConvInputs, ConvShape, DeltaInputs, DeltaRule, Device, Epilogue, Launch, Source};

@@ -43,8 +43,13 @@ fn floats(count: usize) -> usize {
 
 /// The first choice whose shared memory fits, with its bytes.
 fn fitting<T>(info: &Info, what: &str, choices: impl IntoIterator<Item = Result<(T, usize)>>) -> Result<(T, usize)> {
-    let fits = |choice: &Result<(T, usize)>| !choice.as_ref().is_ok_and(|c| c.1 + STATIC_SHARED > info.capabilities.shared_per_block);
-    choices.into_iter().find(fits).unwrap_or_else(|| Err(Error::Unsupported(format!("{what}: its rows are too long")).into()))
+    let fits = |choice: &Result<(T, usize)>| {
+        !choice.as_ref().is_ok_and(|c| c.1 + STATIC_SHARED > info.capabilities.shared_per_block)
+    };
+    choices
+        .into_iter()
+        .find(fits)
+        .unwrap_or_else(|| Err(Error::Unsupported(format!("{what}: its rows are too long")).into()))
 }
 
 /// Two blocks must fit in a multiprocessor's registers.
@@ -56,7 +61,12 @@ fn bounds(warps: usize) -> String {
 pub fn aside<'a>(step: &'a Step, next: Option<&Step>) -> Option<(&'a Expr, &'a Matrix, &'a End)> {
     let (Step::Products { x, products }, Some(Step::Experts(experts))) = (step, next) else { return None };
     let [(matrix, end)] = &products[..] else { return None };
-    let needed = experts.x.reads().into_iter().chain([experts.rank.buffer, experts.weights.buffer]).any(|buffer| buffer == end.out);
+    let needed = experts
+        .x
+        .reads()
+        .into_iter()
+        .chain([experts.rank.buffer, experts.weights.buffer])
+        .any(|buffer| buffer == end.out);
     (!needed).then_some((x, matrix, end))
 }
 
@@ -67,7 +77,9 @@ impl Writer<'_, '_> {
         let choices = [most, most.div_ceil(2), 1].into_iter().flat_map(|tokens| WARPS.map(|warps| (tokens, warps)));
         let choices = choices.map(|(tokens, warps)| {
             let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms));
-            let tiles = tiles.map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps)?.lean())).collect::<Result<Vec<_>>>()?;
+            let tiles = tiles
+                .map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps)?.lean()))
+                .collect::<Result<Vec<_>>>()?;
             let own = tiles.iter().map(|tile| tile.stream_bytes(tokens) + tile.input_bytes(tokens)).max().unwrap_or(0);
             Ok(((tokens, warps, tiles), own + floats(tokens * x.norms())))
         });
@@ -79,10 +91,14 @@ impl Writer<'_, '_> {
             let (weights, end, first, rows) = (code.weights(&matrix.data), code.end(end), blocks, matrix.rows);
             blocks += rows.div_ceil(tile.rows);
             code.define(&format!("struct Tile{index} {tile};"));
-            let call = format!("product<Tile{index}, {}, {tokens}>({weights}, {rows}, blockIdx.x - {first}, n, {row}, {end})", 32 * warps);
+            let call = format!(
+                "product<Tile{index}, {}, {tokens}>({weights}, {rows}, blockIdx.x - {first}, n, {row}, {end})",
+                32 * warps
+            );
             body += &format!("if (blockIdx.x < {blocks}) return {call};\n");
         }
-        let kernel = code.kernel("products", "matvec.cuh", &bounds(warps), &(body + "dependent_release(), dependent_wait();"));
+        let kernel =
+            code.kernel("products", "matvec.cuh", &bounds(warps), &(body + "dependent_release(), dependent_wait();"));
         let (kernel, blocks) = (self.fused(kernel), blocks.max(info.sms));
         self.push(move |frame| {
             let launch = Launch::new([blocks, frame.tokens.div_ceil(tokens), 1], 32 * warps);
@@ -105,7 +121,11 @@ impl Writer<'_, '_> {
         let up_choices = WARPS.map(|warps| {
             let tiles = [tile(gate, up_rows, warps / 2)?, tile(up, up_rows, warps / 2)?];
             let inputs = if tiles[0].same_as(&tiles[1]) { &tiles[..1] } else { &tiles[..] };
-            let mut shared = tiles.iter().map(|tile| tile.stream_bytes(1)).chain(inputs.iter().map(|tile| tile.input_bytes(1))).sum::<usize>();
+            let mut shared = tiles
+                .iter()
+                .map(|tile| tile.stream_bytes(1))
+                .chain(inputs.iter().map(|tile| tile.input_bytes(1)))
+                .sum::<usize>();
             shared += floats(step.x.norms()) + layer.directory_bytes().next_multiple_of(16) + 80;
             let aside = aside.map(|(x, matrix, _)| {
                 let tile = RowTile::new(info, shape_of(matrix), matrix.rows.div_ceil(blocks), warps / 2)?.lean();
@@ -177,7 +197,9 @@ impl Writer<'_, '_> {
             )
         });
         let down_warps = used * down_tile.warps;
-        let down_kernel = kernel("experts_end", down_warps, &|code, io| format!("experts_down<Shape>({io}, {});", code.end(&step.end)));
+        let down_kernel = kernel("experts_end", down_warps, &|code, io| {
+            format!("experts_down<Shape>({io}, {});", code.end(&step.end))
+        });
 
         self.insert(Task::Up(Up { kernel: up_kernel, launch: launch(up_warps, up_shared) }));
         self.insert(Task::Answer(self.layer));

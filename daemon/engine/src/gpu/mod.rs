@@ -24,6 +24,7 @@ mod pins;
 mod place;
 mod slots;
 mod spares;
+mod staging;
 mod stamps;
 mod steps;
 
@@ -46,15 +47,24 @@ pub fn knob(name: &'static str, default: f32) -> f32 {
     })
 }
 
-pub fn times(mark: usize) { // KNOB
+pub fn times(mark: usize) {
+    // KNOB
     use std::time::Instant;
     thread_local!(static T: std::cell::RefCell<(Instant, [Vec<f32>; 24])> = std::cell::RefCell::new((Instant::now(), Default::default())));
-    if knob("TIMES", 0.0) == 0.0 { return; }
+    if knob("TIMES", 0.0) == 0.0 {
+        return;
+    }
     T.with_borrow_mut(|(last, all)| {
         if mark == 99 {
             for (i, v) in all.iter_mut().enumerate().filter(|(_, v)| !v.is_empty()) {
                 v.sort_by(f32::total_cmp);
-                eprint!("t{i}:{}x{:.1}/{:.1}/{:.1} ", v.len(), v[v.len() / 2], v.iter().sum::<f32>() / v.len() as f32, v[v.len() * 9 / 10]);
+                eprint!(
+                    "t{i}:{}x{:.1}/{:.1}/{:.1} ",
+                    v.len(),
+                    v[v.len() / 2],
+                    v.iter().sum::<f32>() / v.len() as f32,
+                    v[v.len() * 9 / 10]
+                );
             }
             return eprintln!();
         }

@@ -12,7 +12,7 @@ use super::delivery::Delivery;
 use super::frame::Bases;
 use super::lower::Program;
 use super::misses::Misses;
-use super::pass::Staging;
+use super::staging::Staging;
 use super::stamps::Stamps;
 use crate::logits::Logits;
 use crate::plan::Cost;
@@ -51,6 +51,8 @@ impl Model {
         if tokens > self.delivery.most_tokens() {
             return Err(Error::Full);
         }
+        // 0 and the largest number mean something else.
+        self.ticket = self.ticket % (u32::MAX - 1) + 1;
         self.cache.reclaim();
         self.delivery.set_rows(&self.misses.pool, tokens, row);
         let wanted: Vec<usize> = Part::output_rows(parts).collect();
@@ -175,10 +177,13 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         _ = self.stream.sync();
-        if let Some(trace) = &self.card.trace { // KNOB
+        if let Some(trace) = &self.card.trace {
+            // KNOB
             let all: Vec<u64> = self.stream.read_vec(trace.address(), 2 << 20).unwrap();
             std::fs::write("/tmp/trace.bin", bytemuck::cast_slice(&all)).unwrap();
         }
-        if super::knob("TIMES", 0.0) > 0.0 { super::times(99); }
+        if super::knob("TIMES", 0.0) > 0.0 {
+            super::times(99);
+        }
     }
 }

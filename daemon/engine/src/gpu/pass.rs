@@ -1,19 +1,21 @@
 //! Products and experts for a reading pass.
 //!
-//! Experts that are not resident cross PCIe once, in groups, through a ring of staging slots. In a long pass all of them
-//! do, and the copies run ahead of the compute as far as the ring allows. In a short one the host first looks at the
+//! In a long pass all experts that are not resident are sent to the card. In a short one the host first looks at the
 //! routing: unused experts stay where they are, and the CPU takes those with few tokens.
 
-use hearth_gpu::{Event, Experts, ExpertsShape, Gemm, Launch, Routing};
+use std::panic::resume_unwind;
+use std::thread::{Scope, ScopedJoinHandle};
+
+use hearth_gpu::{Experts, ExpertsShape, Gemm, Launch, Routing};
 use hearth_quant::Matrix;
 
-use super::arena::{ALIGN, Lease};
-use super::cache::{Cache, Layer};
+use super::cache::Cache;
 use super::frame::{Frame, Fused, Operand};
 use super::lower::{ROW_THREADS, Task, Writer};
 use super::lower_few::shape_of;
 use super::mailbox::Mailbox;
 use super::misses::Misses;
+use super::staging::Staging;
 use crate::plan::{self, End, Expr};
 use crate::runner::Result;
 
@@ -26,7 +28,10 @@ pub struct PassExperts {
     rank: Operand,
     weights: Operand,
     scales: Operand,
+    /// Hands the host the input and the routing. It is a kernel, since the copy engines are busy with experts.
     to_cpu: Fused,
+    /// Waits for the answer whose ticket is its `n`.
+    wait: Fused,
     /// Its `n` tells whether the CPU has a share.
     sum: Fused,
 }
@@ -70,7 +75,7 @@ impl Writer<'_, '_> {
         let experts = std::rc::Rc::new(Experts::new(self.all.device.info(), shape)?);
         self.needs(experts.sources());
         let sizer = experts.clone();
-        let buffers @ [_, pairs, _, factors, ..] = [
+        let buffers @ [_, pairs, ids, factors, ..] = [
             self.halves(&step.x),
             self.temporary(move |tokens, _| 4 * width * used * tokens),
             self.temporary(move |tokens, _| 4 * used * tokens),
@@ -79,95 +84,65 @@ impl Writer<'_, '_> {
             self.temporary(move |tokens, _| sizer.scratch_bytes(tokens)),
         ];
         let places = Mailbox::places(&self.all.layers);
-        let to_cpu = self.store_kernel(&step.x, "float", Operand::Mail(places.to_cpu));
+        let (kept, threads) = (Operand::Mail(places.factors), ROW_THREADS.to_string());
 
         let mut code = self.code();
-        let [pairs, factors, from_cpu] = [pairs, factors, Operand::Mail(places.from_cpu)].map(|o| code.argument(o));
+        let mut body =
+            format!("store_rows({}, (float*){});", code.row(&step.x), code.argument(Operand::Mail(places.to_cpu)));
+        for [to, from] in [[Operand::Mail(places.ids), ids], [kept, factors]].map(|pair| pair.map(|o| code.argument(o)))
+        {
+            body += &format!("\ncopy_words<{used}>({to}, {from});");
+        }
+        let kernel = code.kernel("experts_to_cpu", "row.cuh", &threads, &body);
+        let to_cpu = self.fused(kernel);
+
+        let answer = Operand::Mail(places.answer(self.layer));
+        let mut code = self.code();
+        let body = format!("await((Answer*){}, n, PATIENCE_NS);", code.argument(answer));
+        let kernel = code.kernel("experts_wait", "few_experts.cuh", "1", &body);
+        let wait = self.fused(kernel);
+
+        let mut code = self.code();
+        let [pairs, factors, kept, from_cpu] =
+            [pairs, factors, kept, Operand::Mail(places.from_cpu)].map(|o| code.argument(o));
         let end = code.end(&step.end);
         let body = format!(
-            "sum_pairs<{width}, {used}>({pairs}, (const float*){factors}, n ? {from_cpu} : 0, {end});"
+            "sum_pairs<{width}, {used}>({pairs}, (const float*)(n ? {kept} : {factors}), n ? {from_cpu} : 0, {end});"
         );
-        let kernel = code.kernel("experts_sum", "row.cuh", &ROW_THREADS.to_string(), &body);
+        let kernel = code.kernel("experts_sum", "row.cuh", &threads, &body);
         let (sum, [rank, weights]) =
             (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
         let scales = step.scales.as_ref().map_or(Operand::Value(0), |scales| self.all.dense.place_vector(scales));
-        let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, scales, to_cpu, sum };
+        let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, scales, to_cpu, wait, sum };
         self.insert(Task::Experts(Box::new(experts)));
         Ok(())
     }
 }
 
-/// Room on the card for experts that pass through.
-pub struct Staging {
-    lease: Lease,
-    /// Bytes of a group: a table of addresses, then its experts.
-    group_bytes: usize,
-    /// For each group, when it was last filled and last read.
-    groups: Vec<[Event; 2]>,
-    next: usize,
+/// The CPU's part in a short pass. It works on a thread of its own, while this one queues copies and the next layer.
+pub struct Helper<'scope, 'env> {
+    pub scope: &'scope Scope<'scope, 'env>,
+    /// The misses are here, or else with the thread.
+    pub idle: Option<&'scope mut Misses>,
+    pub busy: Option<ScopedJoinHandle<'scope, &'scope mut Misses>>,
+    /// Marks its answers, where kernels may wait for them.
+    pub ticket: Option<u32>,
 }
 
-/// Room for a table with the most experts that a layer may have.
-const TABLE: usize = 4096;
-
-impl Staging {
-    /// The least room, and the most that is of use in a pass of `tokens`.
-    pub fn bytes(layers: &[Layer], tokens: usize) -> [usize; 2] {
-        let most = |of: &dyn Fn(&Layer) -> usize| layers.iter().map(of).max().unwrap_or(0);
-        let least = most(&|layer| 2 * (TABLE + layer.slot_bytes));
-        // A short pass sends about half of its misses, and has fewer of them than tokens. A long one gains from being a
-        // whole layer ahead.
-        [least, least + most(&|layer| layer.slot_bytes * (tokens / 2).min(layer.count() * 5 / 4))]
-    }
-
-    pub fn new(lease: Lease, cache: &Cache) -> Result<Staging> {
-        // Groups are large enough to fill the card, and small enough that a layer's first needs no long wait.
-        const GROUP_BYTES: usize = 96 << 20;
-        let (bytes, device) = (lease.range().len(), cache.link.stream().device());
-        let least = Staging::bytes(&cache.layers, 0)[0] / 2;
-        let count = (bytes / GROUP_BYTES.max(least)).max(2);
-        let groups = (0..count).map(|_| Ok([device.event()?, device.event()?])).collect::<Result<_>>()?;
-        Ok(Staging { lease, group_bytes: bytes / count / ALIGN * ALIGN, groups, next: 0 })
-    }
-
-    /// Sends `experts` of `layer` through the ring, and has `multiply` queued on each group's table.
-    fn send(
-        &mut self,
-        frame: &Frame,
-        cache: &mut Cache,
-        layer: usize,
-        experts: &[usize],
-        multiply: &dyn Fn(u64) -> Result<()>,
-    ) -> Result<()> {
-        let (layer, link) = (&cache.layers[layer], &mut cache.link);
-        let groups = experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes);
-        for group in experts.chunks(experts.len().div_ceil(groups.max(1)).max(1)) {
-            let ([filled, read], start) =
-                (&self.groups[self.next], self.lease.address() + (self.next * self.group_bytes) as u64);
-            self.next = (self.next + 1) % self.groups.len();
-            link.stream().wait_for(read)?;
-            let mut table = vec![0u64; layer.count()];
-            for (index, &expert) in group.iter().enumerate() {
-                table[expert] = start + (TABLE + index * layer.slot_bytes) as u64;
-                layer.send(link, expert, table[expert])?;
-            }
-            link.send(start, bytemuck::cast_slice(&table))?;
-            link.stream().record(filled)?;
-            frame.stream.wait_for(filled)?;
-            multiply(start)?;
-            frame.stream.record(read)?;
-        }
-        Ok(())
+impl<'scope> Helper<'scope, '_> {
+    fn finish(&mut self) -> &'scope mut Misses {
+        let joined = self.busy.take().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        joined.or_else(|| self.idle.take()).expect("the misses are in one of two places")
     }
 }
 
 impl PassExperts {
-    /// `staging` is needed unless all experts are resident.
+    /// `staging` is needed unless all experts are resident. Without a `helper` all others are sent, used or not.
     pub fn run(
         &self,
         frame: &Frame,
         cache: &mut Cache,
-        misses: &mut Misses,
+        helper: Option<&mut Helper>,
         mut staging: Option<&mut Staging>,
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
@@ -183,42 +158,47 @@ impl PassExperts {
             Some(staging) => staging.send(frame, cache, self.layer, experts, &multiply),
             None => Ok(()),
         };
-        if absent.is_empty() || !misses.shares_pass(frame.tokens) {
+        let Some(helper) = helper.filter(|_| !absent.is_empty()) else {
             multiply(directory)?;
             send(cache, &absent)?;
             return self.sum.launch(frame, rows, 0);
-        }
+        };
 
-        super::times(12);
-        let (layer, places) = (layer.clone(), misses.mailbox.places);
-        let (kept, bytes) = (frame.get(Operand::Mail(places.factors)), 4 * frame.tokens * layer.used);
-        frame.stream.copy(frame.get(Operand::Mail(places.ids)), ids, bytes)?;
-        frame.stream.copy(kept, factors, bytes)?;
+        let (index, layer, tokens, routed) = (self.layer, layer.clone(), frame.tokens, frame.stream.device().event()?);
         self.to_cpu.launch(frame, rows, 0)?;
-        let routed = frame.stream.device().event()?;
         frame.stream.record(&routed)?;
         multiply(directory)?;
         // Until the routing is known, the link takes the experts that are likeliest to have many tokens.
         absent.sort_by(|&a, &b| cache.slots.score(layer.first + a).total_cmp(&cache.slots.score(layer.first + b)));
         let pinned = layer.stacks.iter().all(|stack| cache.link.pins().cover(&stack.data));
-        let early = absent.len() * frame.tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize;
+        let early = if pinned {
+            absent.len() * tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize
+        } else {
+            0
+        };
         send(cache, &absent.split_off(absent.len() - early.min(absent.len() / 4)))?;
+        super::times(12 + 4 * usize::from(frame.tokens > 500));
+        let misses = helper.finish();
+        super::times(15 + 4 * usize::from(frame.tokens > 500));
         misses.pool.wake();
         routed.sync()?;
         super::times(13 + 4 * usize::from(frame.tokens > 500));
 
-        let tokens = frame.tokens;
-        let routes = misses.split_pass(&layer, pinned, frame.tokens, &mut absent);
-        std::thread::scope(|scope| {
-            // Queueing the copies takes a fifth as long as the link needs for them.
-            if !routes.is_empty() {
-                scope.spawn(|| misses.compute(&layer, tokens, &routes));
+        let (routes, ticket) = (misses.split_pass(&layer, pinned, tokens, &mut absent), helper.ticket);
+        let shared = !routes.is_empty();
+        helper.busy = Some(helper.scope.spawn(move || {
+            if shared {
+                misses.compute(&layer, tokens, &routes);
             }
-            send(cache, &absent)?;
-            super::times(14 + 4 * usize::from(frame.tokens > 500));
-            Ok::<_, crate::runner::Error>(frame.stream.copy(factors, kept, bytes)?)
-        })?;
-        super::times(15 + 4 * usize::from(frame.tokens > 500));
-        self.sum.launch(frame, rows, usize::from(!routes.is_empty()))
+            ticket.inspect(|&ticket| misses.mailbox.answer(index, ticket));
+            misses
+        }));
+        send(cache, &absent)?;
+        super::times(14 + 4 * usize::from(frame.tokens > 500));
+        match ticket {
+            Some(ticket) => self.wait.launch(frame, Launch::new([1; 3], 1), ticket as usize)?,
+            None => helper.idle = Some(helper.finish()),
+        }
+        self.sum.launch(frame, rows, shared.into())
     }
 }

@@ -6,7 +6,7 @@ use hearth_quant::Format;
 use super::card::Card;
 use super::delivery;
 use super::lower::{Lowering, Mode, Program};
-use super::pass::Staging;
+use super::staging::Staging;
 use crate::plan::{Checked, Plan};
 use crate::runner::{Error, FEW, Result};
 use crate::state::PAGE;

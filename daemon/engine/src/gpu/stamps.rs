@@ -38,6 +38,10 @@ impl Stamps {
     pub fn read(self, stream: &Stream) -> Result<Vec<(Cost, f64)>> {
         let costs = self.costs.into_inner();
         let times: Vec<u64> = stream.read_vec(self.times.address(), costs.len())?;
-        Ok(costs.into_iter().skip(1).zip(times.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64 / 1e9)).collect())
+        Ok(costs
+            .into_iter()
+            .skip(1)
+            .zip(times.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64 / 1e9))
+            .collect())
     }
 }

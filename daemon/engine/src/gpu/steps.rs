@@ -9,7 +9,8 @@ use super::frame::Frame;
 use super::lower::{Program, Task};
 use super::misses::Misses;
 use super::model::Model;
-use super::pass::Staging;
+use super::pass::Helper;
+use super::staging::Staging;
 use crate::plan::Cost;
 use crate::runner::{Error, FEW, Result};
 use crate::state::Part;
@@ -36,11 +37,15 @@ impl Model {
     /// A step of a few tokens.
     pub(super) fn write(&mut self, parts: &[Part], tokens: usize) -> Result<()> {
         super::times(0);
-        self.ticket = self.ticket % (u32::MAX - 1) + 1;
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
         let orders = misses.orders(&cache.layers, tokens, ticket);
-        self.delivery.describe(orders, parts, || cache.patches(tokens * usize::from(orders.spares)), &mut self.bases)?;
+        self.delivery.describe(
+            orders,
+            parts,
+            || cache.patches(tokens * usize::from(orders.spares)),
+            &mut self.bases,
+        )?;
         let [body, head] = &self.few[usize::from(tokens > 1)];
         let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts: parts.len(), stamps };
         let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
@@ -80,7 +85,12 @@ impl Model {
         super::times(3);
         stream.sync()?;
         super::times(4);
-        if (0..cache.layers.len()).filter(|&layer| misses.mailbox.was_late(layer)).count() > 0 {
+        self.check_answers()
+    }
+
+    /// Fails the step if a kernel gave up waiting for the CPU.
+    fn check_answers(&mut self) -> Result<()> {
+        if (0..self.cache.layers.len()).filter(|&layer| self.misses.mailbox.was_late(layer)).count() > 0 {
             self.flags = false;
             return Err(Error::Unfit(
                 "the GPU gave up waiting for the CPU's experts; from now on it will not have to wait".into(),
@@ -109,9 +119,14 @@ impl Model {
         let stamps = self.stamps.as_ref();
         let frame = Frame { stream, bases: self.bases, buffers: &buffers, tokens, parts: parts.len(), stamps };
         self.delivery.begin(&frame, buffers[self.pass.input])?;
-        queue(&self.pass, &frame, |task| match task {
-            Task::Experts(experts) => experts.run(&frame, cache, misses, staging.as_mut()),
-            task => task.queue(&frame),
+        let ticket = (self.flags && cache.all_pinned() && super::knob("AHEAD", 1.0) > 0.0).then_some(self.ticket);
+        std::thread::scope(|scope| {
+            let mut helper =
+                misses.shares_pass(tokens).then_some(Helper { scope, idle: Some(misses), busy: None, ticket });
+            queue(&self.pass, &frame, |task| match task {
+                Task::Experts(experts) => experts.run(&frame, cache, helper.as_mut(), staging.as_mut()),
+                task => task.queue(&frame),
+            })
         })?;
         for rows in wanted.chunks(FEW) {
             let (head, bytes) = (&self.few[usize::from(rows.len() > 1)][1], self.pass.output_bytes);
@@ -125,7 +140,8 @@ impl Model {
             self.stream.sync()?;
             self.gather(0..rows.len());
         }
-        Ok(self.stream.sync()?)
+        self.stream.sync()?;
+        self.check_answers()
     }
 }
 

@@ -36,7 +36,11 @@ impl Cost {
 impl Step {
     /// What it needs for one token.
     pub fn cost(&self) -> Cost {
-        let of = |kind, bytes: usize, products: usize| Cost { bytes: bytes as f64, operations: 2.0 * products as f64, ..Cost::none(kind) };
+        let of = |kind, bytes: usize, products: usize| Cost {
+            bytes: bytes as f64,
+            operations: 2.0 * products as f64,
+            ..Cost::none(kind)
+        };
         match self {
             Step::Store { .. } => Cost::none("other"),
             Step::Products { products, .. } => {
@@ -49,7 +53,9 @@ impl Step {
                 ..Cost::none("attention")
             },
             Step::Conv(step) => of("convolution", 12 * step.taps.len(), step.taps.len()),
-            Step::DeltaRule(step) => of("delta rule", 8 * step.v.width * step.head_size, 3 * step.v.width * step.head_size),
+            Step::DeltaRule(step) => {
+                of("delta rule", 8 * step.v.width * step.head_size, 3 * step.v.width * step.head_size)
+            }
             Step::Experts(step) => {
                 let bytes: usize = [&step.gate, &step.up, &step.down].iter().map(|stack| stack.matrix_bytes()).sum();
                 of("experts", step.used * bytes, step.used * 3 * step.gate.rows * step.gate.cols)

@@ -41,6 +41,12 @@ impl Saver {
         let saver = Saver { batches, results, cut_short: Arc::default(), busy: false };
         let cut_short = saver.cut_short.clone();
         thread::Builder::new().name("hearth-saver".into()).spawn(move || {
+            // It must not take a core from a worker, for which the whole step would wait. Linux sets this per thread.
+            #[cfg(target_os = "linux")]
+            // SAFETY: the call takes no pointer.
+            unsafe {
+                libc::nice(10)
+            };
             for (trash, jobs) in inbox {
                 trash.into_iter().for_each(|key| folder.remove(key));
                 let jobs = jobs.into_iter().take_while(|_| !cut_short.load(Relaxed));
