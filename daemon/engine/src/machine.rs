@@ -73,10 +73,10 @@ impl Machine {
     }
 
     pub(crate) fn pool(&self, beside_card: bool) -> &Arc<Pool> {
-        // Beside a card the workers spin through every step. Where cores have no second thread, one is left for the
-        // replies and their readers: a worker that loses its core holds the card up for a whole time slice.
+        // Beside a card the workers spin through every step. Where there are many cores and no second threads,
+        // one is left for the replies and their readers: a worker that loses its core holds the card up.
         let all = std::thread::available_parallelism().map_or(1, usize::from);
-        let most = if beside_card && all > 2 { all - 1 } else { all };
+        let most = if beside_card && all > 8 { all - 1 } else { all };
         let threads = || self.options.threads.unwrap_or_else(|| hearth_cpu::default_threads().min(most));
         self.pool.get_or_init(|| Arc::new(Pool::new(threads())))
     }

@@ -32,9 +32,10 @@ struct Answer {
     u32 late; // Set by a kernel that gave up waiting.
 };
 
-// Where a layer's experts are: each one's slot or 0, the three stacks in pinned RAM or 0, and empty slots or 0.
+// Where a layer's experts are: each one's slot or 0, the three stacks in RAM and how many of their first experts
+// are pinned, and empty slots or 0.
 template <int COUNT> struct Directory {
-    u64 slots[COUNT], stacks[3], spares[8];
+    u64 slots[COUNT], stacks[3], pinned, spares[8];
 };
 
 // What the first kernel tells the second of a choice.
@@ -129,8 +130,9 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     if (warp == 0) {
         const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights, scales);
         u64 slot = directory->slots[own.expert];
-        const u32 missed = ballot(lane < Shape::USED && !slot), turn = __popc(missed & ((1u << lane) - 1));
-        const bool tries = (missed >> lane & 1) && directory->stacks[0] && turn < orders->by_link[__popc(missed)];
+        const u32 missed = ballot(lane < Shape::USED && !slot), fetchable = missed & ballot(own.expert < directory->pinned);
+        const u32 turn = __popc(fetchable & ((1u << lane) - 1));
+        const bool tries = (fetchable >> lane & 1) && turn < orders->by_link[__popc(missed)];
         // The host tells which spare a choice went to by counting, so none may be passed over.
         const u64 spare = tries ? directory->spares[token * orders->spares + turn] : 0;
         const u32 lacking = ballot(tries && !spare), on_link = ballot(spare) & ((lacking & -lacking) - 1);

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use hearth_gpu::Stream;
-
 use super::card::Allocation;
+use super::porter::Porter;
 use crate::runner::Result;
 
 /// Every lease and slot starts at a multiple of this. Kernels may read 16 bytes past a matrix, so sizes allow for that.
@@ -16,15 +15,14 @@ pub const ALIGN: usize = 256;
 pub struct Arena {
     memory: Allocation,
     ledger: Mutex<Ledger>,
-    /// For saving and restoring state, which other threads do beside the steps.
-    stream: Mutex<Stream>,
+    porter: Mutex<Porter>,
 }
 
 impl Arena {
     /// No lease reaches below `floor`.
-    pub fn new(memory: Allocation, floor: usize, stream: Stream) -> Arc<Arena> {
+    pub fn new(memory: Allocation, floor: usize, porter: Porter) -> Arc<Arena> {
         let ledger = Mutex::new(Ledger::new(floor..memory.bytes() / ALIGN * ALIGN));
-        Arc::new(Arena { memory, ledger, stream: Mutex::new(stream) })
+        Arc::new(Arena { memory, ledger, porter: Mutex::new(porter) })
     }
 
     pub fn address(&self, offset: usize) -> u64 {
@@ -59,16 +57,16 @@ impl Lease {
 
     pub fn read(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.range.len());
-        Ok(self.stream().read(bytes, self.address())?)
+        self.porter().read(bytes, self.address())
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= self.range.len());
-        Ok(self.stream().write(self.address(), bytes)?)
+        self.porter().write(self.address(), bytes)
     }
 
-    fn stream(&self) -> MutexGuard<'_, Stream> {
-        self.arena.stream.lock().expect("copies do not panic")
+    fn porter(&self) -> MutexGuard<'_, Porter> {
+        self.arena.porter.lock().expect("copies do not panic")
     }
 }
 

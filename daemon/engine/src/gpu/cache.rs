@@ -10,6 +10,7 @@ use super::arena::{ALIGN, Arena, Lease};
 use super::dense::Dense;
 use super::frame::Operand;
 use super::link::Link;
+use super::pins::Pins;
 use super::slots::{Expert, Slots};
 use super::spares::{SPARES, Spares};
 use crate::plan::{Plan, Step};
@@ -70,7 +71,22 @@ impl Layer {
     }
 
     pub fn directory_bytes(&self) -> usize {
-        8 * (self.count() + 3 + SPARES)
+        8 * (self.count() + 4 + SPARES)
+    }
+
+    /// Whether an expert can be sent without the CPU's help.
+    pub fn is_pinned(&self, pins: &Pins, expert: usize) -> bool {
+        self.stacks.iter().all(|stack| pins.cover(stack.matrix(expert)))
+    }
+
+    /// The addresses of its stacks for kernels, and how many of the first experts they can fetch, 16 bytes at a time.
+    fn fetchable(&self, pins: &Pins) -> [u64; 4] {
+        let [gate, up, down] = self.stacks.each_ref().map(|stack| {
+            let (address, bytes) = pins.reach(&stack.data);
+            let aligned = (address as usize | stack.stride | stack.matrix_bytes()).is_multiple_of(16);
+            (address, if aligned { (bytes + stack.stride - stack.matrix_bytes()) / stack.stride } else { 0 })
+        });
+        [gate.0, up.0, down.0, gate.1.min(up.1).min(down.1) as u64]
     }
 
     /// Queues the copy of one of its experts to a slot.
@@ -98,8 +114,9 @@ pub struct Cache {
     /// Copies under way, and events for more of them.
     under_way: VecDeque<(Event, Expert)>,
     events: Vec<Event>,
-    /// Layers before this one are pinned, and the card knows.
-    pinned: usize,
+    /// What was pinned when the card was last told.
+    pinned_bytes: usize,
+    all_pinned: bool,
     pub admissions: u64,
 }
 
@@ -119,7 +136,8 @@ impl Cache {
             fixed,
             under_way,
             events,
-            pinned: 0,
+            pinned_bytes: 0,
+            all_pinned: false,
             admissions: 0,
         }
     }
@@ -137,7 +155,7 @@ impl Cache {
 
     /// Whether no miss can have to wait for the disk.
     pub fn all_pinned(&self) -> bool {
-        self.pinned == self.layers.len()
+        self.all_pinned
     }
 
     /// Takes room from the experts.
@@ -171,11 +189,11 @@ impl Cache {
         }
     }
 
-    /// Before a step: the words of the directories that have changed, as pairs of address and value. Each pinned
+    /// Before a step: the words of the directories that have changed, as pairs of address and value. Each
     /// layer gets `spares` spares.
     pub fn patches(&mut self, spares: usize) -> Result<Vec<[u64; 2]>> {
         self.settle()?;
-        self.spares.provide(&mut self.slots, &self.layers[..self.pinned], spares);
+        self.spares.provide(&mut self.slots, &self.layers, if self.pinned_bytes > 0 { spares } else { 0 });
         let mut patches = vec![];
         let entry = |layer: &Layer, index: usize| self.dense + (layer.directory + 8 * index) as u64;
         for expert in std::mem::take(&mut self.slots.changed) {
@@ -184,19 +202,15 @@ impl Cache {
         }
         for (layer, index, offset) in self.spares.changes(&self.slots) {
             let (layer, address) = (&self.layers[layer], offset.map_or(0, |offset| self.arena.address(offset)));
-            patches.push([entry(layer, layer.count() + 3 + index), address]);
+            patches.push([entry(layer, layer.count() + 4 + index), address]);
         }
         let pins = self.link.pins();
-        while let Some(layer) = self.layers.get(self.pinned).filter(|l| l.stacks.iter().all(|s| pins.cover(&s.data))) {
-            // Kernels fetch 16 bytes at a time.
-            let aligned = |stack: &Stack, address: u64| {
-                (address as usize | stack.stride | stack.matrix_bytes()).is_multiple_of(16)
-            };
-            let address = |stack: &Stack| pins.address(&stack.data).filter(|&address| aligned(stack, address));
-            if let [Some(gate), Some(up), Some(down)] = layer.stacks.each_ref().map(address) {
-                patches.extend([gate, up, down].into_iter().zip(layer.count()..).map(|(at, i)| [entry(layer, i), at]));
+        if std::mem::replace(&mut self.pinned_bytes, pins.pinned_bytes()) != self.pinned_bytes {
+            self.all_pinned = self.layers.iter().flat_map(|layer| &layer.stacks).all(|stack| pins.cover(&stack.data));
+            for layer in &self.layers {
+                let words = layer.fetchable(pins).into_iter().zip(layer.count()..);
+                patches.extend(words.map(|(word, index)| [entry(layer, index), word]));
             }
-            self.pinned += 1;
         }
         Ok(patches)
     }

@@ -89,7 +89,19 @@ fn experts(format: Format) -> Plan {
         _ => (Function::Silu.into(), [gate, up, down]),
     };
     plan(
-        Step::Experts(Experts { x: normed(WIDTH), rank, weights: rank, used, mixing, scales: None, activation, gate, up, down, end }),
+        Step::Experts(Experts {
+            x: normed(WIDTH),
+            rank,
+            weights: rank,
+            used,
+            mixing,
+            scales: None,
+            activation,
+            gate,
+            up,
+            down,
+            end,
+        }),
         WIDTH,
     )
 }

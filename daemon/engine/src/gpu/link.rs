@@ -41,7 +41,7 @@ impl Link {
         &self.stream
     }
 
-    pub fn pins(&self) -> &Pins {
+    pub fn pins(&self) -> &Arc<Pins> {
         &self.pins
     }
 
@@ -66,7 +66,7 @@ impl Link {
 
     /// Copies a start of `bytes` into the ring.
     fn stage(&mut self, bytes: &[u8]) -> Result<*const [u8]> {
-        const PIECE: usize = 64 << 10;
+        const PIECE: usize = 32 << 10;
         if self.filled + bytes.len().min(CHUNK) > CHUNK {
             self.stream.record(&self.drained[self.chunk])?;
             (self.chunk, self.filled) = ((self.chunk + 1) % CHUNKS, 0);

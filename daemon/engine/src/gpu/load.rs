@@ -16,6 +16,7 @@ use super::misses::Misses;
 use super::model::Model;
 use super::pins::Pins;
 use super::place::{LONGEST_PASS, Placed};
+use super::porter::Porter;
 use super::slots::Slots;
 use super::spares::SPARES;
 use crate::runner::{FEW, Result};
@@ -51,9 +52,9 @@ impl Model {
         let most = options.resident_percent.map_or(sizes.len(), |percent| sizes.len() * usize::from(percent) / 100);
         let slots = Slots::new(&sizes, for_experts, most);
         let floor = if options.fixed_placement { for_experts.min(experts).next_multiple_of(ALIGN) } else { 0 };
-        let arena = Arena::new(card.alloc(room)?, floor, device.stream()?);
+        let arena = Arena::new(card.alloc(room)?, floor, Porter::new(device)?);
 
-        let patches = sizes.len() + (3 + SPARES) * layers.len();
+        let patches = sizes.len() + (4 + SPARES) * layers.len();
         let delivery =
             Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
         device.compile(delivery.sources())?;

@@ -242,7 +242,8 @@ impl Writer<'_, '_> {
     /// `units` has a factor on each token's results.
     pub fn epilogue(&mut self, end: &End, units: Option<Operand>) -> (Epilogue, Vec<Operand>) {
         let mut code = self.code();
-        let unit = units.map_or_else(String::new, |units| format!(" * load_settled<1>({}, token)[0]", code.argument(units)));
+        let unit =
+            units.map_or_else(String::new, |units| format!(" * load_settled<1>({}, token)[0]", code.argument(units)));
         let body = format!("{}(token, column, result{unit});", code.end(end));
         let (header, operands) = code.finish();
         (Epilogue { header, parameters: "Args a".into(), body }, operands)

@@ -189,7 +189,10 @@ impl Writer<'_, '_> {
                 let kind = format!("Product<Aside, {}, 1, decltype({x}), decltype({end})>", 32 * up_warps);
                 format!("{kind}(shared, {weights}, {}, n + blockIdx.x, {x}, {end})", matrix.rows)
             });
-            let scales = step.scales.as_ref().map_or("nullptr".into(), |scales| format!("(const float*){}", code.constant(scales)));
+            let scales = step
+                .scales
+                .as_ref()
+                .map_or("nullptr".into(), |scales| format!("(const float*){}", code.constant(scales)));
             let (directory, x) = (code.argument(directory), code.row(&step.x));
             format!(
                 "experts_up<Shape>(n + blockIdx.x, (const Directory<{count}>*){directory}, {io}, {rank}, {weights}, {scales}, {x},

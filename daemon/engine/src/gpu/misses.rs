@@ -11,10 +11,14 @@ use hearth_quant::Route;
 
 use super::cache::{Cache, Layer};
 use super::mailbox::{Mailbox, SHARED_PASS};
+use super::pins::Pins;
 use super::spares::SPARES;
 
 /// An expert with this many tokens keeps the CPU's arithmetic busy for about as long as reading it takes.
 const TOKENS_PER_READ: f64 = 6.0;
+
+/// The CPU's work to copy an expert for the link, in reads of it.
+const COPYING: f64 = 1.0;
 
 /// What it costs to begin at all in a writing step, in bytes that would take as long.
 const CPU_START: f64 = 1.5e6;
@@ -127,7 +131,7 @@ impl Misses {
 
     /// Once a pass's routing is in the mailbox: leaves in `absent` the experts to send, and returns the CPU's routes,
     /// whose factors it sets to zero for the card.
-    pub fn split_pass(&mut self, layer: &Layer, pinned: bool, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
+    pub fn split_pass(&mut self, layer: &Layer, pins: &Pins, tokens: usize, absent: &mut Vec<usize>) -> Vec<Route> {
         let (places, pairs) = (self.mailbox.places, tokens * layer.used);
         // SAFETY: the card has written these and not yet been told to read them, and the two views lie apart.
         let (ids, factors) =
@@ -135,19 +139,21 @@ impl Misses {
         let mut counts = vec![0; layer.count()];
         ids.iter().for_each(|&expert| counts[expert as usize] += 1);
         absent.retain(|&expert| counts[expert] > 0);
-        absent.sort_by_key(|&expert| std::cmp::Reverse(counts[expert]));
-
         // To send what is not pinned, the CPU has to read it all the same.
-        let copying = if pinned { 0.0 } else { 1.0 };
-        let (mut on_cpu, mut busy) = (vec![false; layer.count()], 0.0);
-        while let Some(&expert) = absent.last() {
-            let time =
-                |busy: f64, sent: usize| ((busy + copying * sent as f64) * self.cpu[1]).max(sent as f64 * self.link);
-            if time(busy + work(counts[expert]), absent.len() - 1) > time(busy, absent.len()) && busy > 0.0 {
+        let copying = Vec::from_iter(
+            (0..layer.count())
+                .map(|expert| if counts[expert] > 0 && !layer.is_pinned(pins, expert) { COPYING } else { 0.0 }),
+        );
+        let extra = |expert: usize| work(counts[expert]) - copying[expert];
+        absent.sort_by(|&a, &b| extra(b).total_cmp(&extra(a)));
+        let (mut on_cpu, mut busy) =
+            (vec![false; layer.count()], absent.iter().map(|&expert| copying[expert]).sum::<f64>());
+        // It takes at least one, or its speed might never be measured again.
+        while let Some(expert) = absent.pop() {
+            (on_cpu[expert], busy) = (true, busy + extra(expert));
+            if absent.last().is_some_and(|&next| (busy + extra(next)) * self.cpu[1] > absent.len() as f64 * self.link) {
                 break;
             }
-            (on_cpu[expert], busy) = (true, busy + work(counts[expert]));
-            absent.pop();
         }
         let pairs = (0..pairs).filter(|&pair| on_cpu[ids[pair] as usize]);
         let route = |pair: usize| Route {

@@ -22,6 +22,7 @@ mod model;
 mod pass;
 mod pins;
 mod place;
+mod porter;
 mod slots;
 mod spares;
 mod staging;

@@ -147,7 +147,8 @@ impl PassExperts {
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
         let biases = cache.layers[self.layer].biases.map_or([0; 3], |biases| biases.map(|biases| frame.get(biases)));
-        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases, scales: frame.get(self.scales) };
+        let routing =
+            Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases, scales: frame.get(self.scales) };
         let multiply = |table: u64| Ok(self.experts.multiply(frame.stream, &routing, table, x, pairs)?);
         let rows = Launch::new([frame.tokens, 1, 1], ROW_THREADS);
         let (layer, mut absent) = (&cache.layers[self.layer], cache.absent(self.layer));
@@ -170,13 +171,13 @@ impl PassExperts {
         multiply(directory)?;
         // Until the routing is known, the link takes the experts that are likeliest to have many tokens.
         absent.sort_by(|&a, &b| cache.slots.score(layer.first + a).total_cmp(&cache.slots.score(layer.first + b)));
-        let pinned = layer.stacks.iter().all(|stack| cache.link.pins().cover(&stack.data));
-        let early = if pinned {
-            absent.len() * tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize
-        } else {
-            0
-        };
-        send(cache, &absent.split_off(absent.len() - early.min(absent.len() / 4)))?;
+        let early = (absent.len() * tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize)
+            .min(absent.len() / 4);
+        let pins = cache.link.pins().clone();
+        let early =
+            Vec::from_iter(absent.iter().rev().copied().filter(|&expert| layer.is_pinned(&pins, expert)).take(early));
+        absent.retain(|expert| !early.contains(expert));
+        send(cache, &early)?;
         super::times(12 + 4 * usize::from(frame.tokens > 500));
         let misses = helper.finish();
         super::times(15 + 4 * usize::from(frame.tokens > 500));
@@ -184,7 +185,7 @@ impl PassExperts {
         routed.sync()?;
         super::times(13 + 4 * usize::from(frame.tokens > 500));
 
-        let (routes, ticket) = (misses.split_pass(&layer, pinned, tokens, &mut absent), helper.ticket);
+        let (routes, ticket) = (misses.split_pass(&layer, &pins, tokens, &mut absent), helper.ticket);
         let shared = !routes.is_empty();
         helper.busy = Some(helper.scope.spawn(move || {
             if shared {

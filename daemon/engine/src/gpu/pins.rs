@@ -10,6 +10,7 @@ use hearth_gpu::{Device, Registration};
 
 /// Bytes pinned at a time. The driver holds other calls up meanwhile, for about 10 ms.
 const STEP: usize = 256 << 20;
+const SYSTEM_PAGE: usize = 4096;
 
 /// A stretch of a mapping that is pinned as one.
 struct Step {
@@ -39,23 +40,25 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// Starts to pin at most `limit` bytes: the parts of `mappings` that hold any of `wanted`.
+    /// Starts to pin at most `limit` bytes of `mappings`: the same share from the start of each of `wanted`. So every
+    /// layer has some experts that the link can take without the CPU's help, and others for the CPU.
     pub fn start(device: &Device, mappings: &[Bytes], wanted: &[&[u8]], limit: usize) -> Pins {
-        let cut = |all: &Bytes| {
-            Vec::from_iter((0..all.len()).step_by(STEP).map(|at| all.slice(at..all.len().min(at + STEP))))
-        };
-        let needed =
-            |step: &Bytes| wanted.iter().map(|w| span(w)).any(|w| w.start < span(step).end && span(step).start < w.end);
-        let mut planned = 0;
-        let allowed = |step: &Bytes| {
-            planned + step.len() <= limit && {
-                planned += step.len();
-                true
-            }
-        };
-        let steps = mappings.iter().flat_map(cut).filter(needed).take_while(allowed);
-        let mut steps: Vec<Step> = steps.map(|bytes| Step { pin: OnceLock::new(), bytes }).collect();
-        steps.sort_by_key(|step| step.span().start);
+        let all: usize = wanted.iter().map(|bytes| bytes.len()).sum();
+        let share = (limit.saturating_sub(2 * SYSTEM_PAGE * wanted.len()) as f64 / all as f64).min(1.0);
+        let mut spans =
+            Vec::from_iter(wanted.iter().map(|bytes| span(&bytes[..(bytes.len() as f64 * share) as usize])));
+        spans.sort_by_key(|span| span.start);
+        let mut steps: Vec<Step> = vec![];
+        for Range { start, end } in spans.into_iter().filter(|span| !span.is_empty()) {
+            let Some(mapping) = mappings.iter().find(|mapping| span(mapping).contains(&start)) else { continue };
+            // Pins are whole pages, and may not overlap.
+            let (base, done) = (span(mapping).start, steps.last().map_or(0, |step| step.span().end));
+            let start = (start / SYSTEM_PAGE * SYSTEM_PAGE).max(done).max(base) - base;
+            let end = (end.next_multiple_of(SYSTEM_PAGE) - base).min(mapping.len());
+            let pieces = (start..end).step_by(STEP).map(|at| mapping.slice(at..end.min(at + STEP)));
+            steps.extend(pieces.map(|bytes| Step { pin: OnceLock::new(), bytes }));
+        }
+        let planned = steps.iter().map(|step| step.bytes.len()).sum();
 
         let (steps, stop) = (Arc::<[Step]>::from(steps), Arc::new(AtomicBool::new(false)));
         let shared = (device.clone(), steps.clone(), stop.clone());
@@ -87,20 +90,22 @@ impl Pins {
         bytes.is_empty()
     }
 
-    /// The address at which kernels can read all of `bytes`.
-    pub fn address(&self, bytes: &[u8]) -> Option<u64> {
-        let (first, mut done) = (self.prefix(bytes)?.1, 0);
-        while done < bytes.len() {
-            done += self.prefix(&bytes[done..]).filter(|&(_, address)| address == first + done as u64)?.0.len();
+    /// The address at which kernels can read a start of `bytes`, and the length of that start.
+    pub fn reach(&self, bytes: &[u8]) -> (u64, usize) {
+        let (first, mut done) = (self.prefix(bytes).map_or(0, |(_, address)| address), 0);
+        while let Some((more, _)) =
+            self.prefix(&bytes[done..]).filter(|next| done < bytes.len() && next.1 == first + done as u64)
+        {
+            done += more.len();
         }
-        Some(first)
+        (first, done)
     }
 }
 
 fn pin_all(device: &Device, steps: &[Step], stop: &AtomicBool) {
     for step in steps.iter().take_while(|_| !stop.load(Relaxed)) {
         // Reading the pages first keeps the disk and the page faults out of the driver's lock.
-        std::hint::black_box(step.bytes.iter().step_by(4096).fold(0, |all, byte| all ^ byte));
+        std::hint::black_box(step.bytes.iter().step_by(SYSTEM_PAGE).fold(0, |all, byte| all ^ byte));
         // SAFETY: the step holds the mapping for longer than the pin.
         match unsafe { device.register(&step.bytes) } {
             Ok(pin) => _ = step.pin.set(pin),

@@ -51,6 +51,15 @@ impl Staging {
         multiply: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
         let (layer, link) = (&cache.layers[layer], &mut cache.link);
+        // Pinned experts take turns with the others, so that the link has work while the workers copy.
+        let (pinned, pageable): (Vec<usize>, Vec<usize>) =
+            experts.iter().partition(|&&expert| layer.is_pinned(link.pins(), expert));
+        let places = |some: Vec<usize>| {
+            Vec::from_iter(some.iter().enumerate().map(|(index, &expert)| ((index << 16) / some.len(), expert)))
+        };
+        let mut order = [places(pinned), places(pageable)].concat();
+        order.sort_by_key(|&(place, _)| place);
+        let experts = Vec::from_iter(order.into_iter().map(|(_, expert)| expert));
         let groups = experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes);
         for group in experts.chunks(experts.len().div_ceil(groups.max(1)).max(1)) {
             let ([filled, read], start) =
