@@ -117,7 +117,6 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     Job* job = shared.take<Job>(1);
 
     dependent_release();
-    TRACE(10);
     x.prefetch();
     auto aside = begin_aside(shared);
     for (u32 i = threadIdx.x; i < sizeof(*directory) / 8; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
@@ -125,7 +124,6 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
     if (threadIdx.x == 0) *job = {};
     __syncthreads();
     dependent_wait();
-    TRACE(11);
 
     if (warp == 0) {
         const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights, scales);
@@ -150,7 +148,6 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         x.warm(token, (threadIdx.x - WARP) * 32);
     }
     __syncthreads();
-    TRACE(12);
 
     const u64 slot = job->slot;
     const bool is_gate = warp < HALF, works = slot;
@@ -187,13 +184,11 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         fill<Shape::WIDTH, THREADS, 1>(gate_input, 1, values);
         if constexpr (!SAME) fill<Shape::WIDTH, THREADS, 1>(up_input, 1, values);
     }
-    TRACE(13);
     if constexpr (!decltype(aside)::REFILLS) aside.template finish<true>(1);
     if (works) {
         if (SAME || is_gate) gate.run(gate_input, 0, 1);
         else up.run(up_input, 0, 1);
         __syncthreads();
-        TRACE(14);
         float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
         NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
             const auto with_bias = [&](int i, float product) {
@@ -204,7 +199,6 @@ DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchang
         }
     }
     if constexpr (decltype(aside)::REFILLS) aside.finish(1);
-    TRACE(15);
 }
 
 // By one thread of each block. Reads of one line of mapped memory take turns, a round trip each, so only the first block
@@ -233,11 +227,9 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
     float* factors = shared.take<float>(Shape::USED);
 
     dependent_release();
-    TRACE(20);
     end.prefetch();
     const u32 ticket = io.orders->ticket;
     dependent_wait();
-    TRACE(21);
     if (rows == 0) return;
 
     const Pick pick = io.picks[token * Shape::USED + min(lane_index(), Shape::USED - 1)];
@@ -253,12 +245,9 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
     fill<Shape::HIDDEN, THREADS, Shape::USED>(input, Shape::USED, [&](u32 choice, u32 column) {
         return load<4>((u64)io.hidden, (token * Shape::USED + choice) * Shape::HIDDEN + column);
     });
-    TRACE(22);
     if (stream.rows) stream.run(input, choice, 1);
-    TRACE(23);
     if (needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
     __syncthreads();
-    TRACE(24);
     NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
         const float from_cpu = needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + first_row + row) : 0.f;
         float sum = 0.f;
@@ -270,5 +259,4 @@ template <class Shape, class End> DEVICE void experts_down(Exchange io, End end)
         }
         end(token, first_row + row, Floats<1>{sum + from_cpu});
     }
-    TRACE(25);
 }

@@ -143,19 +143,15 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
     template <bool ARRIVED = false> DEVICE void finish(u32 all_tokens) {
         if (rows == 0) return;
         const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
-        TRACE(1);
         if (threadIdx.x * 32 < rows) end.warm(first, first_row + threadIdx.x * 32);
         x.template prepare<THREADS>(inverse, first, tokens);
         fill<Tile::K, THREADS, T>(input, tokens, [&](u32 token, u32 column) { return four(x, first + token, column); });
-        TRACE(2);
         if (stream.rows) stream.template run<ARRIVED>(input, 0, tokens);
         __syncthreads();
-        TRACE(3);
         NO_UNROLL for (u32 item = threadIdx.x; item < tokens * Tile::ROWS; item += THREADS) {
             const u32 token = T == 1 ? 0 : item / Tile::ROWS, row = item - token * Tile::ROWS;
             if (row < rows) end(first + token, first_row + row, Floats<1>{Own::result(stream.partials, token, row)});
         }
-        TRACE(4);
     }
 };
 
@@ -170,7 +166,6 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End>
 DEVICE void product(u64 matrix, int all_rows, int block, u32 tokens, Row x, End end) {
     Shared shared;
     dependent_release();
-    TRACE(0);
     Product<Tile, THREADS, T, Row, End> own(shared, matrix, all_rows, block, x, end);
     dependent_wait();
     own.finish(tokens);

@@ -47,13 +47,6 @@ DEVICE void warm(u64 address, i64 index) { prefetch_l1((const float*)address + i
 // The warp's index, in a way that tells the compiler that all lanes have the same.
 DEVICE u32 uniform_warp_index() { return shuffle(threadIdx.x / WARP, 0); }
 
-#ifdef TRACE_AT
-#define TRACE(n) if (threadIdx.x == 0 && blockIdx.x == 37 && blockIdx.y == 0) { u64 t_ = nanoseconds(); \
-    ((u64*)TRACE_AT)[(t_ >> 5) % (1 << 20) * 2 + (n) % 2] = t_ << 8 | (n); }
-#else
-#define TRACE(n)
-#endif
-
 // Four columns of a row, from a multiple of 4 on.
 template <class Row> DEVICE Floats<4> four(const Row& row, int token, int column) {
     if constexpr (Row::N == 4) return row(token, column);

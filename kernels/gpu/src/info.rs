@@ -72,7 +72,6 @@ impl Capabilities {
             ("SHARED_LIMIT", self.shared_per_block),
         ];
         macros.map(|(name, value)| format!("#define {name} {value}\n")).concat()
-            + &std::env::var("KNOB_DEFINE").map_or(String::new(), |d| format!("#define {d}\n"))
     }
 }
 

@@ -6,11 +6,6 @@ use hearth_quant::Format;
 
 use crate::{Error, Info, MatrixShape, Result};
 
-#[doc(hidden)]
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(format!("KNOB_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// Bytes in a warp's ring: two tasks of the widest formats, or four of the narrowest.
 const RING: usize = 4800;
 
@@ -43,8 +38,7 @@ impl RowTile {
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
         if info.capabilities.async_copy {
-            tile.stages =
-                (knob("RING", RING as f32) as usize / tile.stage()).clamp(2, 6).min(tile.tasks().div_ceil(warps));
+            tile.stages = (RING / tile.stage()).clamp(2, 6).min(tile.tasks().div_ceil(warps));
         }
         Ok(tile)
     }

@@ -225,7 +225,7 @@ impl Cache {
     pub fn used(&mut self, expert: Expert, missed: bool) {
         self.slots.touch(expert);
         // To admit more than this share of the misses gains few hits, and keeps the link from the misses themselves.
-        self.credit[1] += isize::from(missed) * super::knob("CREDIT", 1.0) as isize;
+        self.credit[1] += isize::from(missed);
         if missed && !self.fixed && self.slots.deserves_slot(expert) && !self.missed.contains(&expert) {
             self.missed.push(expert);
         }

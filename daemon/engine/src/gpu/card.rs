@@ -1,6 +1,6 @@
 //! The card as all models share it: its memory budget, and the RAM that is pinned for it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -20,7 +20,8 @@ const RAM_HEADROOM: usize = 3072 * MIB;
 
 pub struct Card {
     pub device: Device,
-    pub trace: Option<Buffer>, // KNOB
+    /// Set once a kernel has waited for the host in vain, after which none is made to wait.
+    pub flags_failed: AtomicBool,
     pub options: GpuOptions,
     /// The most that the process may hold, and what of it the driver holds.
     pub budget: usize,
@@ -73,12 +74,16 @@ impl Card {
         if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
             log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
         }
-        let trace = (super::knob("TRACE", 0.0) > 0.0).then(|| device.buffer_of(&vec![0u64; 2 << 20]).unwrap());
-        if let Some(trace) = &trace {
-            unsafe { std::env::set_var("KNOB_DEFINE", format!("TRACE_AT {}ull", trace.address())) }
-        }
         let (allocated, pins) = Default::default();
-        Ok(Card { trace, device, options: options.gpu.clone(), budget, overhead: context + DRIVER, allocated, pins })
+        Ok(Card {
+            flags_failed: AtomicBool::new(false),
+            device,
+            options: options.gpu.clone(),
+            budget,
+            overhead: context + DRIVER,
+            allocated,
+            pins,
+        })
     }
 
     /// What may still be allocated.

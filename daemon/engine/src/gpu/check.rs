@@ -131,8 +131,7 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn generated_kernels_compile_for_every_card() {
         let folder = tempfile::tempdir().unwrap();
-        let options =
-            Options { cache_dir: folder.path().into(), nvrtc: std::env::var_os("HEARTH_NVRTC").map(Into::into) };
+        let options = Options { cache_dir: folder.path().into(), nvrtc: None };
         let nvrtc = Nvrtc::find(&options).unwrap();
         let cards = [
             (75, Capabilities::TURING),

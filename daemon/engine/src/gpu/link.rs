@@ -41,7 +41,7 @@ impl Link {
         &self.stream
     }
 
-    pub fn pins(&self) -> &Arc<Pins> {
+    pub fn pins(&self) -> &Pins {
         &self.pins
     }
 

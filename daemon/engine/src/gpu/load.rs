@@ -1,6 +1,7 @@
 //! Puts a placed model on the card.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use hearth_cpu::Pool;
@@ -66,7 +67,7 @@ impl Model {
             link.send(dense.address() + *offset as u64, bytes)?;
         }
         let (stream, mailbox) = (device.stream()?, Mailbox::new(device, layers)?);
-        let flags = !options.host_driven && mailbox.probe(&stream)?;
+        let flags = !options.host_driven && !card.flags_failed.load(Relaxed) && mailbox.probe(&stream)?;
         let mut cache = Cache::new(link, layers.clone(), slots, arena, dense.address(), options.fixed_placement);
         cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
         // Where experts never have to leave the card, their RAM is better left to the system.

@@ -115,8 +115,8 @@ impl Writer<'_, '_> {
         let tile = |stack: &Stack, rows, warps| {
             RowTile::new(info, MatrixShape { format: stack.format, rows: stack.rows, cols: stack.cols }, rows, warps)
         };
-        // Tokens have blocks of their own, and share the card. One block of each posts.
-        let blocks = (info.sms / most.div_ceil(super::knob("SHARE", 2.0) as usize)).max(used + 1);
+        // Tokens have blocks of their own, two to a multiprocessor. One block of each posts.
+        let blocks = (info.sms / most.div_ceil(2)).max(used + 1);
         let up_rows = hidden.div_ceil((blocks - 1) / used);
         let up_choices = WARPS.map(|warps| {
             let tiles = [tile(gate, up_rows, warps / 2)?, tile(up, up_rows, warps / 2)?];

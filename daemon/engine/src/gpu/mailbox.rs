@@ -95,7 +95,7 @@ impl Mailbox {
     }
 
     /// Whether a running kernel and the host see each other's flags. Some drivers show a write only at their next call,
-    /// or do not start a launch before then.
+    /// do not start a launch before then, or return from it only when it has ended.
     pub fn probe(&self, stream: &Stream) -> Result<bool> {
         let (ticket, patience) = (u32::MAX, Duration::from_millis(100));
         let text = format!(
@@ -105,7 +105,10 @@ KERNEL(1) probe(Post* post, Answer* answer) {{ announce(post, {ticket}u), await(
         );
         let kernel = stream.device().compile(&[Source::new("probe", text)])?.remove(0);
         let [post, answer] = [self.places.posts(0), self.places.answer(0)].map(|offset| self.address() + offset as u64);
-        stream.launch(&kernel, Launch::new([1; 3], 1), &[&post, &answer])?;
+        // As in a step, a graph goes on after the kernel that waits.
+        let launch = |_| stream.launch(&kernel, Launch::new([1; 3], 1), &[&post, &answer]);
+        let graph = stream.capture(|| (0..3).try_for_each(launch))?;
+        stream.replay(&graph)?;
         let start = Instant::now();
         while self.post(0, 0, ticket).is_none() && start.elapsed() < patience {
             std::thread::yield_now();

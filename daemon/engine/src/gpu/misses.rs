@@ -13,6 +13,7 @@ use super::cache::{Cache, Layer};
 use super::mailbox::{Mailbox, SHARED_PASS};
 use super::pins::Pins;
 use super::spares::SPARES;
+use crate::runner::FEW;
 
 /// An expert with this many tokens keeps the CPU's arithmetic busy for about as long as reading it takes.
 const TOKENS_PER_READ: f64 = 6.0;
@@ -59,25 +60,21 @@ impl Misses {
 
     /// What to tell the card in a writing step of `tokens` tokens.
     pub fn orders(&mut self, layers: &[Layer], tokens: usize, ticket: u32) -> Orders {
+        // Spares hold no experts, so there are few: two for a token, and one where tokens are more than two.
         let most = if self.fixed {
             0
+        } else if tokens <= 2 {
+            2
         } else {
-            (super::knob("SPARES", 2.0) as usize * if tokens > 1 { super::knob("SPARES4", 2.0) as usize } else { 1 })
-                .div_ceil(tokens)
-                .min(SPARES / tokens)
+            SPARES / FEW
         };
         let (bytes, used) = layers.first().map_or((0.0, 0), |layer| (layer.slot_bytes as f64, layer.used));
         let time = |count: usize, start: f64, rate: f64| {
             if count == 0 { 0.0 } else { (start + (count * tokens) as f64 * bytes) * rate }
         };
         let by_link = std::array::from_fn(|misses| {
-            let time = |&sent: &usize| {
-                time(sent, LINK_START, self.link * super::knob("LINK", 1.0) as f64).max(time(
-                    misses - sent,
-                    CPU_START,
-                    self.cpu[0],
-                ))
-            };
+            let time =
+                |&sent: &usize| time(sent, LINK_START, self.link).max(time(misses - sent, CPU_START, self.cpu[0]));
             // The CPU gets some of many misses, or its speed might never be measured again.
             let shares = 0..=most.min(misses.min(used) - usize::from(misses > 2 && used > 0));
             shares.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(0) as u8

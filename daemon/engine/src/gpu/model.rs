@@ -85,7 +85,7 @@ impl Model {
             let state = (tokens / crate::state::PAGE + 1) * page + block;
             self.pass.layout(tokens, FEW).1 + Staging::bytes(&self.cache.layers, tokens)[1].min(room / 3) + state
         };
-        let longest = self.delivery.most_tokens().min(super::knob("PASS", 16384.0) as usize);
+        let longest = self.delivery.most_tokens();
         let lengths = std::iter::successors(Some(longest), |&tokens| Some(tokens * 3 / 4).filter(|&less| less > FEW));
         lengths.into_iter().find(|&tokens| needs(tokens) <= room).unwrap_or(FEW)
     }
@@ -177,13 +177,5 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         _ = self.stream.sync();
-        if let Some(trace) = &self.card.trace {
-            // KNOB
-            let all: Vec<u64> = self.stream.read_vec(trace.address(), 2 << 20).unwrap();
-            std::fs::write("/tmp/trace.bin", bytemuck::cast_slice(&all)).unwrap();
-        }
-        if super::knob("TIMES", 0.0) > 0.0 {
-            super::times(99);
-        }
     }
 }

@@ -169,23 +169,11 @@ impl PassExperts {
         self.to_cpu.launch(frame, rows, 0)?;
         frame.stream.record(&routed)?;
         multiply(directory)?;
-        // Until the routing is known, the link takes the experts that are likeliest to have many tokens.
-        absent.sort_by(|&a, &b| cache.slots.score(layer.first + a).total_cmp(&cache.slots.score(layer.first + b)));
-        let early = (absent.len() * tokens * layer.used / layer.count() / super::knob("EARLY", 256.0) as usize)
-            .min(absent.len() / 4);
-        let pins = cache.link.pins().clone();
-        let early =
-            Vec::from_iter(absent.iter().rev().copied().filter(|&expert| layer.is_pinned(&pins, expert)).take(early));
-        absent.retain(|expert| !early.contains(expert));
-        send(cache, &early)?;
-        super::times(12 + 4 * usize::from(frame.tokens > 500));
         let misses = helper.finish();
-        super::times(15 + 4 * usize::from(frame.tokens > 500));
         misses.pool.wake();
         routed.sync()?;
-        super::times(13 + 4 * usize::from(frame.tokens > 500));
 
-        let (routes, ticket) = (misses.split_pass(&layer, &pins, tokens, &mut absent), helper.ticket);
+        let (routes, ticket) = (misses.split_pass(&layer, cache.link.pins(), tokens, &mut absent), helper.ticket);
         let shared = !routes.is_empty();
         helper.busy = Some(helper.scope.spawn(move || {
             if shared {
@@ -195,7 +183,6 @@ impl PassExperts {
             misses
         }));
         send(cache, &absent)?;
-        super::times(14 + 4 * usize::from(frame.tokens > 500));
         match ticket {
             Some(ticket) => self.wait.launch(frame, Launch::new([1; 3], 1), ticket as usize)?,
             None => helper.idle = Some(helper.finish()),

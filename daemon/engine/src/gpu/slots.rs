@@ -13,6 +13,8 @@ pub type Expert = usize;
 const HALF_LIVES: [f32; 2] = [16.0, 1024.0];
 /// The lasting count's weight. It decides among experts that have not been used lately.
 const LASTING: f32 = 1.0 / 256.0;
+/// The uses by which an expert that missed must lead the one that it would displace.
+const MARGIN: f32 = 0.5;
 /// One slot in this many is kept empty.
 const RESERVE: usize = 128;
 /// At most one in this many is a spare.
@@ -123,7 +125,7 @@ impl Slots {
         self.slots.iter().filter(|slot| slot.holder.is_some()).map(|slot| slot.range.len()).sum()
     }
 
-    pub fn score(&self, expert: Expert) -> f32 {
+    fn score(&self, expert: Expert) -> f32 {
         self.counts[expert][0] + LASTING * self.counts[expert][1]
     }
 
@@ -143,7 +145,7 @@ impl Slots {
 
     /// Whether an expert that missed is worth its bytes on the link.
     pub fn deserves_slot(&self, expert: Expert) -> bool {
-        let bar = self.classes[self.class_of[expert]].bar + crate::gpu::knob("MARGIN", 0.5);
+        let bar = self.classes[self.class_of[expert]].bar + MARGIN;
         self.places[expert] == Place::Absent && self.score(expert) > bar
     }
 

@@ -15,6 +15,9 @@ use crate::plan::Cost;
 use crate::runner::{Error, FEW, Result};
 use crate::state::Part;
 
+/// Admissions on the link at once while writing: enough to keep it busy, and few enough to stay the most urgent ones.
+const COPIES_UNDER_WAY: usize = 3;
+
 /// Queues a program's tasks, each by `run`.
 fn queue(program: &Program, frame: &Frame, mut run: impl FnMut(&Task) -> Result<()>) -> Result<()> {
     program.tasks.iter().try_for_each(|(task, cost)| {
@@ -36,7 +39,6 @@ fn queue_head(head: &Program, frame: &Frame, delivery: &Delivery) -> Result<()> 
 impl Model {
     /// A step of a few tokens.
     pub(super) fn write(&mut self, parts: &[Part], tokens: usize) -> Result<()> {
-        super::times(0);
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
         let orders = misses.orders(&cache.layers, tokens, ticket);
@@ -60,9 +62,7 @@ impl Model {
             if stamps.is_some() || !self.graphs.contains_key(&key) {
                 self.graphs.insert(key, stream.capture(|| queue_step(&mut |task| task.queue(&frame)))?);
             }
-            super::times(1);
             stream.replay(&self.graphs[&key])?;
-            super::times(2);
             for layer in 0..if ticket == 0 { 0 } else { waiter.cache.layers.len() } {
                 waiter.serve(layer, None)?;
             }
@@ -82,9 +82,7 @@ impl Model {
             0 => misses.counts[0] += cache.layers.iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
             _ => cache.age(),
         }
-        super::times(3);
         stream.sync()?;
-        super::times(4);
         self.check_answers()
     }
 
@@ -92,6 +90,7 @@ impl Model {
     fn check_answers(&mut self) -> Result<()> {
         if (0..self.cache.layers.len()).filter(|&layer| self.misses.mailbox.was_late(layer)).count() > 0 {
             self.flags = false;
+            self.card.flags_failed.store(true, std::sync::atomic::Ordering::Relaxed);
             return Err(Error::Unfit(
                 "the GPU gave up waiting for the CPU's experts; from now on it will not have to wait".into(),
             ));
@@ -119,7 +118,7 @@ impl Model {
         let stamps = self.stamps.as_ref();
         let frame = Frame { stream, bases: self.bases, buffers: &buffers, tokens, parts: parts.len(), stamps };
         self.delivery.begin(&frame, buffers[self.pass.input])?;
-        let ticket = (self.flags && cache.all_pinned() && super::knob("AHEAD", 1.0) > 0.0).then_some(self.ticket);
+        let ticket = (self.flags && cache.all_pinned()).then_some(self.ticket);
         std::thread::scope(|scope| {
             let mut helper =
                 misses.shares_pass(tokens).then_some(Helper { scope, idle: Some(misses), busy: None, ticket });
@@ -169,7 +168,7 @@ impl Waiter<'_> {
             if self.posts.len() == self.tokens {
                 break;
             }
-            self.cache.admit(super::knob("DEPTH", 3.0) as usize)?;
+            self.cache.admit(COPIES_UNDER_WAY)?;
             std::hint::spin_loop();
             // A faulty kernel shows here, as an error or as a step that ended without posting.
             if spin % (1 << 16) == 0
@@ -179,9 +178,7 @@ impl Waiter<'_> {
                 return Err(Error::Lost("a step ended without routing its tokens".into()));
             }
         }
-        super::times(5);
         self.misses.serve(self.cache, layer, &self.posts, self.ticket);
-        super::times(6 + self.posts[0].on_cpu.count_ones().min(5) as usize);
         Ok(())
     }
 }

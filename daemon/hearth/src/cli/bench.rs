@@ -26,7 +26,9 @@ pub fn bench(config: &Config, args: Args, out: Output) -> Result<()> {
 }
 
 fn describe(report: &Value) -> String {
-    let number = |value: &Value, unit: f64, digits: usize| value.as_f64().map_or("-".into(), |x| format!("{:.digits$}", x / unit));
+    let number = |value: &Value, unit: f64, digits: usize| {
+        value.as_f64().map_or("-".into(), |x| format!("{:.digits$}", x / unit))
+    };
     let mut page = format!("RAM reads at {} GB/s", number(&report["ram_bandwidth"], 1e9, 0));
     if let card @ Value::Object(_) = &report["placement"]["card"] {
         page += &format!(", {} at {} GB/s", text(&card["name"]), number(&report["card_bandwidth"], 1e9, 0));
@@ -37,7 +39,9 @@ fn describe(report: &Value) -> String {
         [text(&row["depth"]), number(&row["read"], 1.0, 0), number(&row["write"], 1.0, 1), hits, ceiling]
     });
     for row in list(&report["depths"]) {
-        for (key, title, amount, unit) in [("pass", "LAST PASS", "operations", "GFLOP/S"), ("step", "ONE TOKEN", "bytes", "GB/S")] {
+        for (key, title, amount, unit) in
+            [("pass", "LAST PASS", "operations", "GFLOP/S"), ("step", "ONE TOKEN", "bytes", "GB/S")]
+        {
             if list(&row[key]).next().is_some() {
                 page += "\n";
                 page += &table([&format!("{title} AT {}", row["depth"]), "MS", unit], &row[key], |share| {
