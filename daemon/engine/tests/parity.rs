@@ -42,6 +42,18 @@ set_ups! {
     emulated_with_no_experts_and_events: emulated(GpuOptions { host_driven: true, ..resident(0) }), ["qwen3moe"];
     #[ignore = "slow"]
     emulated_as_fixed_turing: emulated(GpuOptions { architecture: Some(75), fixed_placement: true, pin_mib: Some(0), ..resident(50) }), ["granitemoe"];
+    #[ignore = "needs a card"]
+    card_with_all_experts: card(resident(100)), NAMES;
+    #[ignore = "needs a card"]
+    card_with_some_experts: card(resident(50)), NAMES;
+    #[ignore = "needs a card"]
+    card_with_no_experts: card(resident(0)), NAMES;
+    #[ignore = "needs a card"]
+    card_driven_by_events: card(GpuOptions { host_driven: true, pin_mib: Some(0), ..resident(50) }), NAMES;
+    #[ignore = "needs a card"]
+    card_as_ampere: card(GpuOptions { architecture: Some(86), ..resident(50) }), ["qwen35moe", "gemma4"];
+    #[ignore = "needs a card"]
+    card_as_turing: card(GpuOptions { architecture: Some(75), ..resident(50) }), ["qwen35moe", "gemma4"];
 }
 
 #[test]
@@ -67,6 +79,11 @@ fn emulator() -> Device {
 fn emulated(gpu: GpuOptions) -> SetUp {
     let options = MachineOptions { threads: Some(1), gpu, ..MachineOptions::default() };
     (Machine::with_device(&options, &emulator()).unwrap(), true)
+}
+
+fn card(gpu: GpuOptions) -> SetUp {
+    let options = MachineOptions { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), gpu, ..MachineOptions::default() };
+    (Machine::new(&options).unwrap(), true)
 }
 
 fn resident(percent: u8) -> GpuOptions {
