@@ -49,7 +49,7 @@ def test_hosts_and_origins_can_be_allowed_while_running(serve: Serve) -> None:
 
 def test_a_key_covers_every_route(serve: Serve) -> None:
     daemon = serve(config=f'api_keys = ["{KEY}"]\nadmin_key = "{ADMIN}"')
-    paths = [*daemon.unix.call("/openapi.json")["paths"], "/status", "/metrics", "/admin/models", "/admin/load"]
+    paths = daemon.unix.call("/openapi.json")["paths"]
     for path in set(paths) - {"/health"}:
         assert daemon.tcp.get(path).status == 401, path
         assert "API key" in refusal(daemon.tcp, path, {}, 401)

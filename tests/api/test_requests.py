@@ -4,11 +4,13 @@ import copy
 import json
 import random
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jsonschema
 import openapi_spec_validator
 import pytest
+from conftest import Serve
 from harness import Client
 
 from .stage import (
@@ -239,7 +241,8 @@ def test_a_mangled_request_is_never_a_server_error(client: Client, path: str) ->
         assert response.status in (200, 400, 404), (body, response.text)
 
 
-def test_the_openapi_document_describes_the_routes(client: Client) -> None:
+def test_the_openapi_document_describes_the_routes(serve: Serve, models: dict[str, Path]) -> None:
+    client = serve(models | {"spare": models["small"]}, ["--threads", 1], 'default_model = "actor"').unix
     document = client.call("/openapi.json")
     openapi_spec_validator.validate(document)
 
@@ -255,6 +258,9 @@ def test_the_openapi_document_describes_the_routes(client: Client) -> None:
         if (example := content(operation.get("requestBody", {})).get("example")) is not None:
             check(example, operation["requestBody"])
             check(client.post(path, b"{").json(), operation["responses"]["default"])
-        check(client.call(path.format(model="actor"), example), operation["responses"]["200"])
+        if content(operation["responses"]["200"]) or path == "/openapi.json":
+            check(client.call(path.format(model="actor"), example), operation["responses"]["200"])
+        else:
+            assert client.get(path).headers.get_content_type() in operation["responses"]["200"]["content"]
     assert "/openapi.json" in refusal(client, "/v1/embeddings", {}, 404)
     assert "POST /health" in refusal(client, "/health", {}, 405)
