@@ -36,6 +36,14 @@ pub struct Module {
     pub call: extern "C" fn(RStr<'_>) -> RResult<RString, RString>,
 }
 
+impl Module {
+    /// The module of a family. It is never freed.
+    pub fn of<F: Family>() -> ModuleRef {
+        let architectures = RSlice::from_slice(Vec::from_iter(F::ARCHITECTURES.iter().map(|&n| n.into())).leak());
+        Module { abi: VERSION, name: F::NAME.into(), architectures, call: call::<F> }.leak_into_prefix()
+    }
+}
+
 impl RootModule for ModuleRef {
     declare_root_module_statics! {ModuleRef}
     const BASE_NAME: &str = "hearth_plugin";
@@ -74,10 +82,8 @@ impl Export {
     /// The export of a family.
     pub const fn of<F: Family>() -> Export {
         extern "C" fn module<F: Family>() -> RootModuleResult {
-            let architectures = RSlice::from_slice(Vec::from_iter(F::ARCHITECTURES.iter().map(|&n| n.into())).leak());
-            let module = Module { abi: VERSION, name: F::NAME.into(), architectures, call: call::<F> };
             // SAFETY: the loader casts it back, having compared the header's layout with its own.
-            ROk(unsafe { module.leak_into_prefix().to_prefix_ref().cast() })
+            ROk(unsafe { Module::of::<F>().to_prefix_ref().cast() })
         }
         // SAFETY: `module` returns a `ModuleRef`.
         Export(unsafe { LibHeader::from_constructor::<ModuleRef>(module::<F>, CheckTypeLayout::Yes) })

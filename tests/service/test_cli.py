@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import threading
@@ -96,6 +97,32 @@ def test_run_pulls_what_is_absent_and_pull_fills_the_daemons_folder(serve: Serve
     assert pulled == {"name": "second-Q8_0", "path": str(tmp_path / "someone/second/second-Q8_0.gguf")}
     with terminal(daemon, "pull", "someone/third") as screen:
         assert "━━━━" in screen.until("hearth run third-Q8_0")
+
+
+def test_add_links_what_all_may_read_and_copies_the_rest(serve: Serve, actor: Path) -> None:
+    daemon = serve()
+    daemon.models_dir.chmod(0o2775)
+    for name, mode in [("open", 0o644), ("private", 0o600)]:
+        file = daemon.home / f"{name}.gguf"
+        file.write_bytes(actor.read_bytes())
+        file.chmod(mode)
+        assert "hearth add" in daemon.cli("run", file, "hello").stderr
+        added = Path(result(daemon, "add", file)["path"])
+        assert added.samefile(file) == (name == "open") and added.stat().st_mode & 0o040
+        assert daemon.cli("run", name, "hello").stdout == GREETING + "\n"
+        assert "there already" in daemon.cli("add", file).stderr
+    (daemon.home / "bad.gguf").write_text("text")
+    assert daemon.cli("add", daemon.home / "bad.gguf").returncode == 1
+    assert sorted(path.name for path in daemon.models_dir.iterdir()) == ["open.gguf", "private.gguf"]
+
+
+def test_the_program_alone_has_every_family(tmp_path: Path) -> None:
+    def plugins(program: Path) -> dict[str, str | None]:
+        done = subprocess.run([program, "doctor", "--json", "--vram-mib", "0"], capture_output=True, env={})
+        return {plugin["name"]: plugin["file"] for plugin in json.loads(done.stdout)["plugins"]}
+
+    beside, alone = plugins(BINARY), plugins(Path(shutil.copy(BINARY, tmp_path)))
+    assert beside.keys() == alone.keys() and all(beside.values()) and not any(alone.values())
 
 
 def test_errors_name_the_cause(serve: Serve, actor: Path) -> None:

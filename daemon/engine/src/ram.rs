@@ -10,6 +10,13 @@ pub struct Ram {
     pub available: usize,
 }
 
+impl Ram {
+    /// What may be pinned, leaving `headroom`. Windows lets a card have half of the RAM, staging buffers included.
+    pub fn pinnable(&self, headroom: usize) -> usize {
+        self.available.min(if cfg!(windows) { self.total / 2 } else { self.total }).saturating_sub(headroom)
+    }
+}
+
 pub fn measure() -> Ram {
     let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
     let (Ok(mut system), Ok(own)) = (System::new_with_specifics(memory), sysinfo::get_current_pid()) else {

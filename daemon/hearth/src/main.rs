@@ -3,6 +3,7 @@
 mod cli;
 mod config;
 mod logging;
+mod os;
 mod serve;
 mod terminal;
 

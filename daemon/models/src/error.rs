@@ -13,6 +13,12 @@ pub enum Error {
     /// The system refused to read or write a file.
     #[error("{path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
+    /// A model or its folder is closed to this process, as home folders are to the service.
+    #[error(
+        "{path}: permission denied. The service has an account of its own, which cannot read home folders; \
+         `hearth add FILE` puts a model where it can"
+    )]
+    Closed { path: PathBuf },
     /// A file's contents are damaged, or of a kind that Hearth does not read.
     #[error("{path}: {reason}")]
     BadFile { path: PathBuf, reason: String },
@@ -43,6 +49,14 @@ impl Error {
     /// For `map_err`.
     pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Error {
         move |cause| Error::Io { path: path.into(), cause }
+    }
+
+    /// For `map_err`, where a model is read.
+    pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Error {
+        move |cause| match cause.kind() {
+            io::ErrorKind::PermissionDenied => Error::Closed { path: path.into() },
+            _ => Error::io(path)(cause),
+        }
     }
 
     pub(crate) fn bad_file(path: &Path, reason: impl ToString) -> Error {

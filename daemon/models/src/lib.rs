@@ -1,5 +1,6 @@
 //! GGUF files, plugins, the model folder and downloads.
 
+mod add;
 mod error;
 mod gguf;
 mod import;
@@ -10,6 +11,7 @@ mod plugins;
 mod pull;
 mod spec;
 
+pub use add::add;
 pub use error::{Error, Result};
 pub use gguf::{Gguf, Metadata, Tensor};
 pub use library::{Library, Listing};

@@ -112,7 +112,7 @@ impl Library {
         let files: BTreeMap<_, _> = self.folders.iter().flat_map(|folder| scan(folder)).rev().collect();
         let mut examined = EXAMINED.lock().unwrap_or_else(PoisonError::into_inner);
         examined.retain(|path, _| path.symlink_metadata().is_ok());
-        let mut listing = Listing::default();
+        let mut listing = Listing { models: vec![], refused: self.closed().map(Arc::new).collect() };
         for (name, path) in files {
             let stamps = shard_paths(&path).map_while(|shard| Stamp::of(shard.metadata()).ok()).collect();
             let version = (stamps, plugins.loaded.clone());
@@ -138,6 +138,18 @@ impl Library {
         let shards: Vec<_> = shard_paths(&path).filter(|shard| shard.symlink_metadata().is_ok()).collect();
         shards.iter().try_for_each(|shard| std::fs::remove_file(shard).map_err(Error::io(shard)))?;
         Ok(shards)
+    }
+
+    /// An error for each of the own folders, and for each folder or link to one in them, that may not be read.
+    pub fn closed(&self) -> impl Iterator<Item = Error> {
+        let inside = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let plain = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            !name.starts_with('.') && name != "lost+found" && split_name(&name).is_none() && !path.is_file()
+        };
+        let all = self.folders[..self.own].iter().flat_map(move |own| inside(own).filter(plain).chain([own.clone()]));
+        let failures = all.filter_map(|path| path.read_dir().map_err(Error::reading(&path)).err());
+        failures.filter(|error| matches!(error, Error::Closed { .. }))
     }
 }
 

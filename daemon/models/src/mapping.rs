@@ -70,7 +70,7 @@ impl Mapping {
                 map,
             }))
         };
-        open().map_err(Error::io(path))
+        open().map_err(Error::reading(path))
     }
 
     pub fn bytes(self: &Arc<Self>) -> Bytes {

@@ -50,7 +50,49 @@ mod system {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+/// Of the process's own group of up to 64 processors, which on a PC is all of them.
+#[cfg(windows)]
+mod system {
+    use windows_sys::Win32::System::SystemInformation::{
+        GetLogicalProcessorInformation, RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION,
+    };
+    use windows_sys::Win32::System::Threading::{
+        GetCurrentProcess, GetCurrentProcessorNumber, GetCurrentThread, GetProcessAffinityMask, SetThreadAffinityMask,
+    };
+
+    fn allowed() -> Option<usize> {
+        let (mut process, mut all) = (0, 0);
+        // SAFETY: both pointers are to masks.
+        (unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut process, &mut all) } != 0).then_some(process)
+    }
+
+    pub fn physical_cores() -> Option<usize> {
+        // It lists caches and packages too.
+        let mut parts = vec![SYSTEM_LOGICAL_PROCESSOR_INFORMATION::default(); 1024];
+        let (allowed, mut bytes) = (allowed()?, size_of_val(&parts[..]) as u32);
+        // SAFETY: the call is told the list's size.
+        let listed = unsafe { GetLogicalProcessorInformation(parts.as_mut_ptr(), &mut bytes) } != 0;
+        let cores = parts.iter().filter(|part| part.Relationship == RelationProcessorCore);
+        listed.then(|| cores.filter(|core| core.ProcessorMask & allowed != 0).count())
+    }
+
+    pub fn current_cpu() -> usize {
+        // SAFETY: the call has no arguments.
+        unsafe { GetCurrentProcessorNumber() as usize }
+    }
+
+    pub fn leave(cpus: impl Iterator<Item = usize>) {
+        let Some(all) = allowed() else { return };
+        let others = cpus.filter(|&cpu| cpu < usize::BITS as usize).fold(all, |mask, cpu| mask & !(1 << cpu));
+        // SAFETY: the calls take plain values, and refuse an empty mask.
+        unsafe {
+            SetThreadAffinityMask(GetCurrentThread(), others);
+            SetThreadAffinityMask(GetCurrentThread(), all);
+        }
+    }
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
 mod system {
     pub fn physical_cores() -> Option<usize> {
         None

@@ -95,6 +95,8 @@ async fn status(State(managed): State<Managed>, admin: Result<Admin>) -> Json<Va
         about["pid"] = std::process::id().into();
         about["models_dir"] = daemon.library.folders().iter().map(|folder| folder.to_string_lossy()).collect();
         about["plugins"] = daemon.plugins.loaded.iter().map(|plugin| plugin.name()).collect();
+        let files = daemon.plugins.loaded.iter().filter_map(|plugin| plugin.path.as_ref());
+        about["plugin_files"] = files.map(|file| file.to_string_lossy()).collect();
         about["refused_plugins"] = daemon.plugins.refused.iter().map(ToString::to_string).collect();
         status["daemon"] = about;
     }

@@ -107,7 +107,7 @@ impl Card {
             return pins;
         }
         // Pinned file pages still count as available, so the limit is on their sum.
-        let limit = crate::ram::measure().available.saturating_sub(RAM_HEADROOM);
+        let limit = crate::ram::measure().pinnable(RAM_HEADROOM);
         let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
         let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
         let room = |all: &[Arc<Pins>]| limit.saturating_sub(all.iter().map(|pins| pins.planned).sum());

@@ -1,11 +1,10 @@
 //! `hearth bench`: how fast a model is on this PC, and where its time goes.
 
 use anyhow::Result;
-use hearth_models::Plugins;
 use serde_json::Value;
 
 use super::output::{self, Output, list, table, text};
-use crate::config::Config;
+use crate::config::{Config, folders};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,8 +17,9 @@ pub struct Args {
     tokens: std::num::NonZeroUsize,
 }
 
-pub fn bench(config: &Config, args: Args, out: Output) -> Result<()> {
-    let model = config.library().open(&args.model, &Plugins::load(&config.plugin_dir.0))?;
+pub fn bench(mut config: Config, args: Args, out: Output) -> Result<()> {
+    config.models_dir.0.push(folders::system_models());
+    let model = config.library().open(&args.model, &config.plugins())?;
     output::note("Measuring in this process. If a daemon holds the GPU, run `hearth unload` first.");
     let report = hearth_engine::bench(&config.engine(), &model, &args.depths, args.tokens.get())?;
     out.show(&serde_json::to_value(report)?, describe)

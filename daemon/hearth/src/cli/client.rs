@@ -1,10 +1,8 @@
 //! Speaks HTTP to the daemon over its local socket, and starts a daemon where a command needs one.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -14,25 +12,25 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use tokio::net::UnixStream;
 
 use crate::config::{Config, Source, folders};
+use crate::os;
 
 /// The way to a daemon.
 pub struct Client {
     source: Source,
     socket: PathBuf,
+    /// Tried next, unless a socket was chosen.
+    system: Option<PathBuf>,
     own: Option<Child>,
 }
 
 impl Client {
     /// For the user's daemon, or else the system's. A faulty file does not hide a running daemon.
     pub fn new(source: &Source) -> Self {
-        let (mut socket, system) = (source.socket(), Path::new(folders::SYSTEM_SOCKET));
-        if socket == Config::default().socket && !socket.exists() && system.exists() {
-            socket = system.into();
-        }
-        Self { source: source.clone(), socket, own: None }
+        let socket = source.socket();
+        let system = (socket == Config::default().socket).then(|| folders::SYSTEM_SOCKET.into());
+        Self { source: source.clone(), socket, system, own: None }
     }
 
     /// Whether the daemon was started by this process, and ends with it.
@@ -48,14 +46,13 @@ impl Client {
         let source = self.source.clone().without_port();
         let config = source.load()?;
         let log = config.state_dir.join("attached.log");
-        let file =
-            DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir).and_then(|()| File::create(&log));
+        let file = os::create_private(&config.state_dir).and_then(|()| File::create(&log));
         let file = file.with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--attached"]).args(source.arguments());
-        // In a group of its own, Ctrl-C at the terminal ends a reply and not the daemon.
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(file).process_group(0).spawn()?;
-        self.socket = config.socket;
+        // Ctrl-C at the terminal ends a reply and not the daemon.
+        let mut child = os::detach(&mut command).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(file).spawn()?;
+        (self.socket, self.system) = (config.socket, None);
         loop {
             let ended = child.try_wait()?.is_some();
             if self.connect().await?.is_some() {
@@ -111,12 +108,18 @@ impl Client {
         Ok(body)
     }
 
-    async fn connect(&self) -> Result<Option<UnixStream>> {
-        let absent = |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
-        match UnixStream::connect(&self.socket).await {
-            Err(error) if absent(&error) => Ok(None),
-            stream => stream.map(Some).with_context(|| format!("cannot reach the daemon at {}", self.socket.display())),
+    async fn connect(&self) -> Result<Option<os::Stream>> {
+        for socket in [&self.socket].into_iter().chain(&self.system) {
+            let failure = || format!("cannot reach the daemon at {}", socket.display());
+            match os::connect(socket).await {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && socket == folders::SYSTEM_SOCKET => {
+                    bail!("{}: {}", failure(), os::HOW_TO_JOIN)
+                }
+                stream => return stream.map(Some).with_context(failure),
+            }
         }
+        Ok(None)
     }
 }
 

@@ -1,10 +1,12 @@
 //! `hearth config`: what is configured, and whether it is right.
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::json;
 
 use super::output::{self, Output, list, note, text};
-use crate::config::{self, Source};
+use crate::config::{self, Source, folders};
 
 /// What to do.
 #[derive(Clone, Copy, clap::Subcommand)]
@@ -21,6 +23,10 @@ pub enum Action {
 
 pub fn configure(source: &Source, action: Option<Action>, out: Output) -> Result<()> {
     let path = json!(source.path.to_string_lossy());
+    let system = folders::system_config();
+    if !source.required && system.parent().is_some_and(Path::exists) {
+        note(&format!("This is about your own settings. For the service's, add --config {}", system.display()));
+    }
     match action.unwrap_or(Action::Show) {
         Action::Show => {
             let config = source.load()?;

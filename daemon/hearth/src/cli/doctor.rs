@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use hearth_engine::{Check, Hardware};
-use hearth_models::Plugins;
 use serde_json::{Value, json};
 
 use super::output::{self, Output, bytes, list, text};
@@ -24,11 +23,13 @@ pub fn doctor(config: &Config, out: Output) -> Result<()> {
     };
     report.add("gpu", json!(card), describe, gpu.err())?;
 
-    let plugins = Plugins::load(&config.plugin_dir.0);
-    let loaded = plugins.loaded.iter().map(|plugin| json!({"name": plugin.name(), "serves": plugin.architectures()}));
+    let plugins = config.plugins();
+    let loaded = plugins.loaded.iter().map(|plugin| {
+        let file = plugin.path.as_ref().map(|path| path.to_string_lossy());
+        json!({"name": plugin.name(), "serves": plugin.architectures(), "file": file})
+    });
     let describe = |plugin: &Value| format!("{} ({})", text(&plugin["name"]), text(&plugin["serves"]));
-    let none = plugins.loaded.is_empty().then(|| "there is no plugin; `cargo build` makes them".into());
-    let faults = plugins.refused.iter().map(ToString::to_string).chain(none);
+    let faults = plugins.refused.iter().map(ToString::to_string);
     report.add("plugins", loaded.collect(), |all| Vec::from_iter(list(all).map(describe)).join(", "), faults)?;
 
     report.checks("cpu_kernels", hardware.check_cpu())?;

@@ -4,11 +4,14 @@ mod bench;
 mod client;
 mod configure;
 mod connect;
+mod describe;
 mod doctor;
 mod manage;
 mod output;
 mod pull;
 mod run;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -49,6 +52,14 @@ enum Command {
     Doctor,
     /// Measure a model's speed on this PC, by depth and by kind of work
     Bench(bench::Args),
+    /// Run the daemon as a service
+    #[command(subcommand, hide = cfg!(windows))]
+    Service(crate::os::Service),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 /// The commands that speak to a daemon.
@@ -61,6 +72,8 @@ enum Remote {
         /// OWNER/REPO[:QUANT], or a name in the catalog
         model: Option<String>,
     },
+    /// Put a GGUF file into the daemon's model folder, as a hard link or else as a copy
+    Add { file: PathBuf },
     /// List the models on this PC
     #[command(visible_alias = "list")]
     Ls,
@@ -105,7 +118,10 @@ impl Cli {
             Command::Serve { attached } => crate::serve::serve(source, attached),
             Command::Config { action } => configure::configure(&source, action, out),
             Command::Doctor => doctor::doctor(&source.load()?, out),
-            Command::Bench(args) => bench::bench(&source.load()?, args, out),
+            Command::Bench(args) => bench::bench(source.load()?, args, out),
+            Command::Service(action) => action.run(source).map(output::note),
+            Command::Completions { shell } => describe::completions(shell),
+            Command::Manual { folder } => Ok(describe::manual(&folder)?),
             Command::Remote(command) => {
                 let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
                 let mut client = Client::new(&source);
@@ -120,7 +136,8 @@ impl Cli {
 
 async fn ask_daemon(command: Remote, client: &mut Client, source: &Source, out: Output) -> Result<()> {
     // These mean nothing to a daemon that ends with the command, and a pull needs none.
-    if !matches!(command, Remote::Ps | Remote::Load { .. } | Remote::Unload { .. } | Remote::Pull { .. }) {
+    use Remote::{Add, Load, Ps, Pull, Unload};
+    if !matches!(command, Ps | Load { .. } | Unload { .. } | Pull { .. } | Add { .. }) {
         client.ensure().await?;
     }
     match command {
@@ -130,6 +147,7 @@ async fn ask_daemon(command: Remote, client: &mut Client, source: &Source, out: 
         }
         Remote::Pull { model: Some(model) } => pull::pull(client, source, &model, out).await,
         Remote::Pull { model: None } => pull::catalog(out),
+        Remote::Add { file } => pull::add(client, source, &file, out).await,
         Remote::Ls => manage::ls(client, out).await,
         Remote::Ps => manage::ps(client, out).await,
         Remote::Rm { model } => manage::rm(client, &model, out).await,

@@ -1,18 +1,18 @@
-//! `hearth pull`: downloads with a progress bar, into the folder that the daemon serves.
+//! `hearth pull` and `hearth add`: they fill the folder that the daemon serves, with the rights of who runs them.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hearth_engine::Hardware;
-use hearth_models::{Hub, Model, Plugins, Progress, Pull};
+use hearth_models::{Hub, Model, Progress, Pull};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use super::client::Client;
 use super::output::{Output, note, table, text};
-use crate::config::Source;
-use crate::terminal;
+use crate::config::{Config, Source};
+use crate::{os, terminal};
 
 const BAR: &str = "{wide_msg} {bar:24} {bytes:>10} / {total_bytes:<10} {bytes_per_sec:>12} {eta:>4}";
 
@@ -27,14 +27,34 @@ pub fn catalog(out: Output) -> Result<()> {
 }
 
 pub async fn pull(client: &Client, source: &Source, wanted: &str, out: Output) -> Result<()> {
-    let model = fetch(client, source, wanted).await?;
-    out.show(&json!({"name": model.name, "path": model.gguf.path().to_string_lossy()}), |pulled| {
-        format!("Pulled {}\nTry it with: hearth run {}", text(&pulled["path"]), text(&pulled["name"]))
+    announce("Pulled", &fetch(client, source, wanted).await?, out)
+}
+
+pub async fn add(client: &Client, source: &Source, file: &Path, out: Output) -> Result<()> {
+    let config = source.load()?;
+    let folder = folder(client, &config).await?;
+    note(&format!("Linking the model into {}, or else copying it", folder.display()));
+    announce("Added", &hearth_models::add(file, &folder, &config.plugins())?, out)
+}
+
+fn announce(verb: &str, model: &Model, out: Output) -> Result<()> {
+    out.show(&json!({"name": model.name, "path": model.gguf.path().to_string_lossy()}), |model| {
+        format!("{verb} {}\nTry it with: hearth run {}", text(&model["path"]), text(&model["name"]))
     })
+}
+
+/// The daemon's first folder, which its flags or its own file may have named. What is put there gets its group.
+async fn folder(client: &Client, config: &Config) -> Result<PathBuf> {
+    let status = if client.is_running().await? { client.get("/status").await? } else { Value::Null };
+    let folder = status["daemon"]["models_dir"][0].as_str().map_or(config.models_dir.0[0].clone(), PathBuf::from);
+    os::share_like(&folder);
+    Ok(folder)
 }
 
 /// The name to ask the daemon for. A repository or a catalog entry that it lacks is pulled first.
 pub async fn if_absent(client: &Client, source: &Source, wanted: Option<String>) -> Result<Option<String>> {
+    let is_file = wanted.as_deref().is_some_and(|name| name.ends_with(".gguf") && Path::new(name).is_file());
+    ensure!(!is_file, "that is a file, and the daemon serves its own folders: `hearth add FILE` puts it there");
     let pullable = |name: &&str| name.contains('/') || hearth_models::catalog().contains_key(*name);
     let Some(repository) = wanted.as_deref().filter(pullable) else { return Ok(wanted) };
     if client.post("/admin/show", json!({"model": repository})).await.is_ok() {
@@ -45,10 +65,7 @@ pub async fn if_absent(client: &Client, source: &Source, wanted: Option<String>)
 
 async fn fetch(client: &Client, source: &Source, wanted: &str) -> Result<Model> {
     let config = source.load()?;
-    // The daemon's flags may have named another folder than the file does.
-    let status = if client.is_running().await? { client.get("/status").await? } else { Value::Null };
-    let folder = status["daemon"]["models_dir"][0].as_str().map_or(config.models_dir.0[0].clone(), PathBuf::from);
-    let plugins = Plugins::load(&config.plugin_dir.0);
+    let (folder, plugins) = (folder(client, &config).await?, config.plugins());
     // Opening a card may fetch its compiler, and logs that.
     crate::logging::start(config.log_level);
     let memory = Hardware::probe(&config.engine()).memory;

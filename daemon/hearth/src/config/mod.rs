@@ -101,7 +101,8 @@ impl Config {
         Ok(())
     }
 
-    /// A warning for each model that is named but not there. It is no error, as the model may yet be pulled.
+    /// A warning for each model that is named but not there, and for each closed folder. Neither is an error,
+    /// as a model may yet be pulled.
     pub fn unknown_names(&self) -> Vec<String> {
         let library = self.library();
         let own = self.models.keys().filter_map(|name| match library.find(name) {
@@ -110,8 +111,8 @@ impl Config {
         });
         let default = self.default_model.iter().filter(|name| !self.aliases.contains_key(*name));
         let missing = self.aliases.values().chain(default).filter(|name| library.find(name).is_err());
-        own.chain(missing.map(|name| format!("an alias or `default_model` names {name:?}, which is no model")))
-            .collect()
+        let missing = missing.map(|name| format!("an alias or `default_model` names {name:?}, which is no model"));
+        own.chain(missing).chain(library.closed().map(|error| error.to_string())).collect()
     }
 
     /// The template files that are named.

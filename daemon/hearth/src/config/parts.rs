@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use hearth_models::Library;
+use hearth_models::{Library, Plugins};
 
 use super::Config;
 use super::settings::Model;
@@ -12,6 +12,10 @@ impl Config {
     pub fn library(&self) -> Library {
         let library = Library::new(self.models_dir.0.clone());
         if self.find_downloads { library.with_downloads() } else { library }
+    }
+
+    pub fn plugins(&self) -> Plugins {
+        Plugins::load(&self.plugin_dir.0).or_linked(&hearth_families::LINKED)
     }
 
     pub fn engine(&self) -> hearth_engine::Settings {

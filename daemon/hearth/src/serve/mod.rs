@@ -14,14 +14,14 @@ use axum::{Extension, Router};
 use hearth_api::LocalSocket;
 use listen::Listeners;
 use reload::Parts;
-use sd_notify::NotifyState;
-use supervise::{Signals, tell};
-use tokio::net::{TcpListener, UnixListener};
+use supervise::Signals;
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::config::{Config, Source};
 use crate::logging;
+use crate::os::{Notice, tell};
 
 /// These threads only move bytes, and each one more would compete with the engine's workers.
 const NETWORK_THREADS: usize = 2;
@@ -48,23 +48,23 @@ async fn run(source: Source, config: Config, listeners: Listeners, attached: boo
 
     let mut servers = Servers::default();
     for listener in listeners.local {
-        let address = listener.local_addr()?;
-        servers.add(UnixListener::from_std(listener)?, router.clone().layer(Extension(LocalSocket)));
-        log::info!("listening on {}", address.as_pathname().unwrap_or("an abstract socket".as_ref()).display());
+        let (listener, name) = listener.start()?;
+        servers.add(listener, router.clone().layer(Extension(LocalSocket)));
+        log::info!("listening on {name}");
     }
     for listener in listeners.tcp {
         let address = listener.local_addr()?;
         servers.add(TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true))), router.clone());
         log::info!(address:%; "listening on http://{address}");
     }
-    tell(&[NotifyState::Ready]);
+    tell(Notice::Ready);
 
     let fault = tokio::select! {
         () = signals.stop(&reload) => None,
         cause = engine.lost() => Some(cause),
         cause = supervise::stall(&engine, &config) => Some(cause),
     };
-    tell(&[NotifyState::Stopping]);
+    tell(Notice::Stopping);
     servers.closing.send_replace(());
     if let Some(fault) = fault {
         log::error!("{fault}");

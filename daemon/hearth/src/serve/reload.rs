@@ -45,7 +45,7 @@ impl Trigger {
 pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Result<Parts> {
     check_exposure(&config, &listen)?;
     source.required |= source.path.exists();
-    let plugins = Arc::new(Plugins::load(&config.plugin_dir.0));
+    let plugins = Arc::new(config.plugins());
     report(&plugins);
     let chat = config.chat()?;
     let engine = Engine::start(config.engine()).context("cannot start the engine")?;
@@ -109,7 +109,7 @@ impl Reloader {
             }
         };
 
-        let plugins = Arc::new(Plugins::load(&config.plugin_dir.0));
+        let plugins = Arc::new(config.plugins());
         if plugins.loaded != daemon.plugins.loaded || plugins.refused.len() != daemon.plugins.refused.len() {
             report(&plugins);
         }
@@ -168,8 +168,5 @@ fn check_exposure(config: &Config, listen: &[SocketAddr]) -> Result<()> {
 
 fn report(plugins: &Plugins) {
     plugins.refused.iter().for_each(|error| log::warn!("{error}"));
-    match Vec::from_iter(plugins.loaded.iter().map(|plugin| plugin.name())).join(", ").as_str() {
-        "" => log::warn!("no plugin was found, so no model can be served; `cargo build` makes them"),
-        names => log::info!("plugins: {names}"),
-    }
+    log::info!("plugins: {}", Vec::from_iter(plugins.loaded.iter().map(|plugin| plugin.name())).join(", "));
 }

@@ -21,15 +21,16 @@ pub fn watch(paths: &[PathBuf], changed: impl Fn() + Send + 'static) -> notify::
         let only_read = event.kind.is_access() && event.kind != EventKind::Access(AccessKind::Close(AccessMode::Write));
         event.need_rescan() || (event.paths.iter().any(related) && !only_read)
     };
-    // The closing of a file, and not each write to it.
+    // The closing of a file where that is reported, and not each write to it.
     let kinds = EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME | EventKindMask::MODIFY_META;
+    let written = if cfg!(target_os = "linux") { EventKindMask::ACCESS_CLOSE } else { EventKindMask::MODIFY_DATA };
     let mut watcher = RecommendedWatcher::new(
         move |event: notify::Result<Event>| {
             if event.is_ok_and(|event| concerns(&event)) {
                 changed();
             }
         },
-        notify::Config::default().with_event_kinds(kinds | EventKindMask::ACCESS_CLOSE),
+        notify::Config::default().with_event_kinds(kinds | written),
     )?;
     for folder in folders {
         if let Err(error) = watcher.watch(&folder, RecursiveMode::NonRecursive) {

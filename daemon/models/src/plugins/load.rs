@@ -20,6 +20,7 @@ type Outcome = Result<ModuleRef, String>;
 static SEEN: LazyLock<Mutex<HashMap<(PathBuf, Stamp), Outcome>>> = LazyLock::new(Mutex::default);
 
 /// The root module of the library at `path`, or why it is refused. Each version of a file is tried once.
+#[cfg_attr(not(unix), expect(unused_variables, reason = "there the folder's access list decides who may write"))]
 pub fn module(path: &Path, executable: &Path) -> Outcome {
     let open = || {
         let file = crate::mapping::open_regular(path)?;
@@ -87,9 +88,17 @@ fn private_copy(code: &[u8]) -> io::Result<PathBuf> {
     Ok(format!("/proc/self/fd/{}", copy.into_raw_fd()).into())
 }
 
+/// A library in use cannot be deleted, so each process clears away what earlier ones left.
 #[cfg(not(target_os = "linux"))]
 fn private_copy(code: &[u8]) -> io::Result<PathBuf> {
-    let mut copy = tempfile::Builder::new().prefix("hearth-plugin-").suffix(std::env::consts::DLL_SUFFIX).tempfile()?;
+    const PREFIX: &str = "hearth-plugin-";
+    for copy in super::libraries(&std::env::temp_dir(), PREFIX) {
+        // A fresh one may be about to be loaded.
+        if Stamp::of(copy.metadata()).is_ok_and(|copy| copy.modified.elapsed().is_ok_and(|age| age.as_secs() > 60)) {
+            let _ = std::fs::remove_file(copy);
+        }
+    }
+    let mut copy = tempfile::Builder::new().prefix(PREFIX).suffix(std::env::consts::DLL_SUFFIX).tempfile()?;
     copy.write_all(code)?;
     Ok(copy.into_temp_path().keep()?)
 }

@@ -26,8 +26,8 @@ pub struct Plugins {
 /// A loaded library.
 #[derive(Clone)]
 pub struct Plugin {
-    /// Its file.
-    pub path: PathBuf,
+    /// Its file, unless it is linked into the program.
+    pub path: Option<PathBuf>,
     module: ModuleRef,
 }
 
@@ -44,11 +44,21 @@ impl Plugins {
         let mut plugins = Plugins { loaded: vec![], refused: vec![] };
         for path in paths.chain(own.flat_map(|folder| libraries(&folder, &bundled))) {
             match load::module(&path, &executable) {
-                Ok(module) => plugins.loaded.push(Plugin { path, module }),
+                Ok(module) => plugins.loaded.push(Plugin { path: Some(path), module }),
                 Err(reason) => plugins.refused.push(Error::PluginRefused { path, reason }),
             }
         }
         plugins
+    }
+
+    /// Adds, last, those of the program's own modules whose names no library bears.
+    pub fn or_linked(mut self, modules: &[ModuleRef]) -> Plugins {
+        for &module in modules {
+            if self.loaded.iter().all(|plugin| plugin.name() != module.name().as_str()) {
+                self.loaded.push(Plugin { path: None, module });
+            }
+        }
+        self
     }
 
     /// The plugin that serves a file's architecture.

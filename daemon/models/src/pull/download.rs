@@ -150,7 +150,12 @@ fn free_space(folder: &Path) -> Option<u64> {
     rustix::fs::statvfs(folder).ok().map(|space| space.f_bavail.saturating_mul(space.f_frsize))
 }
 
-#[cfg(not(unix))]
-fn free_space(_: &Path) -> Option<u64> {
-    None
+#[cfg(windows)]
+fn free_space(folder: &Path) -> Option<u64> {
+    use std::os::windows::ffi::OsStrExt;
+    use std::ptr::null_mut;
+    use windows_sys::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
+    let (folder, mut free) = (Vec::from_iter(folder.as_os_str().encode_wide().chain([0])), 0);
+    // SAFETY: the path ends in a zero, and the totals need not be asked for.
+    (unsafe { GetDiskFreeSpaceExW(folder.as_ptr(), &mut free, null_mut(), null_mut()) } != 0).then_some(free)
 }

@@ -1,10 +1,20 @@
-//! Where things are by default, after the XDG Base Directory Specification.
+//! After the XDG Base Directory Specification. The service's unit points its variables at the system's folders.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
+use super::home;
+
 /// The socket of a daemon that serves all users.
 pub const SYSTEM_SOCKET: &str = "/run/hearth/hearth.sock";
+
+pub fn system_data() -> PathBuf {
+    "/var/lib/hearth".into()
+}
+
+pub fn system_config() -> PathBuf {
+    "/etc/hearth/hearth.toml".into()
+}
 
 pub fn config() -> PathBuf {
     under("XDG_CONFIG_HOME", ".config").join("hearth.toml")
@@ -22,13 +32,8 @@ pub fn socket() -> PathBuf {
     variable("XDG_RUNTIME_DIR").unwrap_or_else(state).join("hearth.sock")
 }
 
-pub fn plugins() -> PathBuf {
-    models().with_file_name("plugins")
-}
-
-/// Makes a path absolute: `~` is the home folder, and a relative path starts at `base`.
-pub fn resolve(path: &Path, base: &Path) -> PathBuf {
-    path.strip_prefix("~").map_or_else(|_| base.join(path), |rest| home().join(rest))
+pub fn user_units() -> PathBuf {
+    under("XDG_CONFIG_HOME", ".config").with_file_name("systemd").join("user")
 }
 
 fn under(name: &str, fallback: &str) -> PathBuf {
@@ -38,8 +43,4 @@ fn under(name: &str, fallback: &str) -> PathBuf {
 /// The specification has relative values ignored.
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).map(|base| Path::new(&base).join("hearth")).filter(|path| path.is_absolute())
-}
-
-fn home() -> PathBuf {
-    env::home_dir().unwrap_or_default()
 }
