@@ -92,6 +92,12 @@ impl Card {
         Ok(left.min(self.device.memory()?.free.saturating_sub(DRIVER)))
     }
 
+    /// The same once `more` bytes of RAM are pinned too. Each page of them takes 8 bytes of the card's page tables.
+    pub fn available_beside_pins(&self, more: usize) -> Result<usize> {
+        let pinned: usize = self.pins.lock().expect("pinning does not panic").iter().map(|pins| pins.planned).sum();
+        Ok(self.available()?.saturating_sub((pinned + more) / 512))
+    }
+
     pub fn alloc(&self, bytes: usize) -> Result<Allocation> {
         let buffer = self.device.alloc(bytes)?;
         self.allocated.fetch_add(bytes, Relaxed);

@@ -42,7 +42,7 @@ impl Model {
         let experts: usize = sizes.iter().sum();
         let dense = card.alloc(placed.lowering.dense.bytes)?;
 
-        let available = card.available()?;
+        let available = card.available_beside_pins(experts)?;
         let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context))
             + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
         let room = available.min(experts + ample) / ALIGN * ALIGN;
