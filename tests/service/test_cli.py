@@ -183,6 +183,10 @@ def test_models_are_listed_loaded_unloaded_and_removed(serve: Serve, actor: Path
     assert listed == [("actor", ["lead"], actor.stat().st_size), ("double", [], actor.stat().st_size)]
     assert [line.split()[0] for line in daemon.cli("ls").stdout.splitlines()] == ["NAME", "actor", "double"]
 
+    forecast = result(daemon, "load", "lead", "--dry-run")
+    assert (forecast["ram_bytes"], forecast["disk_bytes"]) == (actor.stat().st_size, 0)
+    assert forecast["summary"].endswith("all layers on the CPU, and a context of 131072 tokens; it fits")
+    assert result(daemon, "ps")["models"] == []
     assert result(daemon, "load", "lead", "--keep-alive", "forever") == {"loaded": "actor"}
     assert daemon.cli("ps").stdout.splitlines()[-1].split() == "actor CPU 0 B 131072 0.0 stays loaded".split()
     assert result(daemon, "unload", "lead") == {"unloaded": ["actor"]}

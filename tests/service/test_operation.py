@@ -82,9 +82,9 @@ def test_a_step_beyond_the_stall_limit_ends_the_process(serve: Serve, actor: Pat
     daemon = serve([actor])
     reply = daemon.tcp.post("/v1/chat/completions", request("hello " * 30000, stream=True))
     daemon.config.write_text('stall_limit = "1ms"')
+    assert "no progress for 1ms" in reply.text
     assert daemon.process.wait(60) == 1
     assert "no progress for 1ms" in daemon.log
-    reply.close()
 
 
 def test_systemd_hears_of_readiness_life_reloads_and_the_stop(serve: Serve) -> None:
@@ -122,7 +122,7 @@ def test_management_needs_the_socket_or_the_admin_key(serve: Serve, actor: Path)
     daemon = serve([actor], config='api_keys = "user"\nadmin_key = "boss"')
     user, boss = {"x-api-key": "user"}, {"x-api-key": "boss"}
     routes = [("GET", "models"), ("GET", "cache")]
-    routes += [("POST", name) for name in ["show", "load", "unload", "cache/clear", "remove"]]
+    routes += [("POST", name) for name in ["show", "forecast", "load", "unload", "cache/clear", "remove"]]
     for method, name in routes:
         body = {"model": "actor"} if method == "POST" else None
         statuses = [daemon.tcp.request(method, f"/admin/{name}", body, key).status for key in [{}, user, boss]]

@@ -52,7 +52,7 @@ impl From<EngineError> for Error {
             | EngineError::Constraint(_) => Self::Invalid(message),
             EngineError::QueueFull { .. } => Self::QueueFull,
             EngineError::Load { .. } => Self::Model(message),
-            EngineError::DeviceLost(_) | EngineError::Stopping => Self::Unavailable(message),
+            EngineError::DeviceLost(_) | EngineError::Stalled(_) | EngineError::Stopping => Self::Unavailable(message),
             _ => Self::Engine(message),
         }
     }

@@ -3,10 +3,12 @@
 mod bench;
 mod compiler;
 mod cpu;
+mod forecast;
 mod gpu;
 mod hardware;
 mod logits;
 mod machine;
+mod paging;
 pub mod plan;
 mod ram;
 mod runner;
@@ -15,10 +17,11 @@ pub mod state;
 mod status;
 
 pub use bench::{Depth, Report, Share, bench};
+pub use forecast::Forecast;
 pub use gpu::check as check_fused;
 pub use hardware::{Check, Hardware};
 pub use logits::{Logits, RUN, Row};
-pub use machine::{GpuOptions, Machine, MachineOptions};
+pub use machine::{Fit, GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};
 pub use serve::*;
 pub use status::{CardStatus, Placement};

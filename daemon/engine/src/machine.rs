@@ -45,22 +45,52 @@ pub struct GpuOptions {
     pub resident_percent: Option<u8>,
 }
 
+/// How the card's budget suits what other programs now hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fit {
+    /// Well enough.
+    #[default]
+    Right,
+    /// They have used up most of what was left to them.
+    Tight,
+    /// They have given back so much that a new budget would be much larger.
+    Loose,
+}
+
 /// The CPU's workers and the card. Dropping it, after its runners, gives back all GPU memory and pinned RAM.
 pub struct Machine {
     pub(crate) options: MachineOptions,
     card: Mutex<Option<Arc<Card>>>,
     pool: OnceLock<Arc<Pool>>,
+    ram: Option<usize>,
 }
 
 impl Machine {
     /// Starts nothing yet. Until a card is found, each load looks for one: a service may start before the driver.
     pub fn new(options: &MachineOptions) -> Result<Machine> {
-        Ok(Machine { options: options.clone(), card: Mutex::new(None), pool: OnceLock::new() })
+        Ok(Machine { options: options.clone(), card: Mutex::new(None), pool: OnceLock::new(), ram: None })
     }
 
     /// A machine with this device as its card.
     pub fn with_device(options: &MachineOptions, device: &Device) -> Result<Machine> {
         Ok(Machine { card: Mutex::new(Some(Arc::new(Card::new(device, options)?))), ..Machine::new(options)? })
+    }
+
+    /// The same machine, as if `bytes` of RAM were available.
+    pub fn with_ram(self, bytes: usize) -> Machine {
+        Machine { ram: Some(bytes), ..self }
+    }
+
+    /// The RAM that a model's file can have.
+    pub(crate) fn ram(&self) -> usize {
+        self.ram.unwrap_or_else(|| {
+            Some(crate::ram::measure()).filter(|it| it.total > 0).map_or(usize::MAX, |it| it.available)
+        })
+    }
+
+    /// Asks the driver, in microseconds. `None` unless a card is open and answers.
+    pub fn fit(&self) -> Option<Fit> {
+        self.card.try_lock().ok()?.as_ref()?.fit().ok()
     }
 
     pub(crate) fn card(&self) -> Result<Option<Arc<Card>>> {

@@ -6,6 +6,7 @@ use hearth_quant::Matrix;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cpu::Segment;
+use crate::forecast::{Forecast, file_bytes};
 use crate::gpu;
 use crate::logits::{Logits, RUN, maximum};
 use crate::machine::Machine;
@@ -60,6 +61,7 @@ pub struct Runner {
     rest: Rest,
     cpu_dense_bytes: usize,
     embedded: Vec<f32>,
+    forecast: Forecast,
 }
 
 enum Rest {
@@ -71,25 +73,21 @@ enum Rest {
 impl Runner {
     /// Validates the graph, plans it and places it. A card that cannot take the model is passed over with a warning.
     pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
-        let checked = Checked::new(file, graph)?;
+        let (mut checked, ram) = (Checked::new(file, graph)?, machine.ram());
+        checked.paged = file_bytes(file) > ram;
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let on_card = machine.card().and_then(|card| {
             let Some(card) = card else { return Ok(None) };
-            let placed = gpu::Placed::fitting(&card, &checked, context, options.context)?;
+            let available = card.available()?;
+            let placed = gpu::Placed::fitting(&card, &checked, available, context, options.context)?;
             placed.compile()?;
-            let cut = placed.cut;
-            Ok(Some((
-                cut,
-                gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?,
-            )))
+            let (cut, forecast) = (placed.cut, placed.forecast(&card, available, context));
+            let model =
+                gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?;
+            Ok(Some(((cut, model), forecast)))
         });
-        let on_card = on_card.or_else(|error| match error {
-            Error::Unfit(cause) => {
-                log::warn!("the GPU is not used: {cause}");
-                Ok(None)
-            }
-            error => Err(error),
-        })?;
+        let (on_card, forecast) = unless_unfit(on_card)?.unzip();
+        let forecast = Forecast { context, ..forecast.unwrap_or(on_the_cpu(context)).with_host(file, ram) };
 
         let mut cpu_dense_bytes = 0;
         let mut on_cpu = |from, to| -> Result<Segment> {
@@ -105,7 +103,24 @@ impl Runner {
                 (Some(on_cpu(0, Some(last))?), Rest::Cpu(Box::new(on_cpu(last, None)?), vec![]))
             }
         };
-        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![] })
+        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![], forecast })
+    }
+
+    /// What [`Runner::load`] would put where if no other model were loaded. It compiles and allocates nothing.
+    pub fn forecast(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Forecast> {
+        let checked = Checked::new(file, graph)?;
+        let context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
+        let on_card = machine.card().and_then(|card| {
+            let Some(card) = card else { return Ok(None) };
+            let placed = gpu::Placed::fitting(&card, &checked, card.capacity(), context, options.context)?;
+            Ok(Some(placed.forecast(&card, card.capacity(), context)))
+        });
+        Ok(unless_unfit(on_card)?.unwrap_or(on_the_cpu(context)).with_host(file, machine.ram()))
+    }
+
+    /// What went where.
+    pub fn placed(&self) -> &Forecast {
+        &self.forecast
     }
 
     fn card(&self) -> Option<&gpu::Model> {
@@ -255,4 +270,19 @@ impl Runner {
             model.set_uses(uses);
         }
     }
+}
+
+/// Passes over a card that cannot take the model.
+fn unless_unfit<T>(on_card: Result<Option<T>>) -> Result<Option<T>> {
+    on_card.or_else(|error| match error {
+        Error::Unfit(cause) => {
+            log::warn!("the GPU is not used: {cause}");
+            Ok(None)
+        }
+        error => Err(error),
+    })
+}
+
+fn on_the_cpu(context: usize) -> Forecast {
+    Forecast { cpu_layers: true, context, ..Forecast::default() }
 }

@@ -1,6 +1,7 @@
 //! Each architecture against transformers, on each set-up and however the tokens are cut into steps.
 
 mod large;
+mod limits;
 mod served;
 
 use std::iter::repeat_n;

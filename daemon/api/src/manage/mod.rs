@@ -56,6 +56,7 @@ pub fn management(service: Service, daemon: watch::Receiver<Daemon>) -> Router {
         .route("/metrics", get(metrics::metrics))
         .route("/admin/models", get(models))
         .route("/admin/show", post(show))
+        .route("/admin/forecast", post(forecast))
         .route("/admin/load", post(load))
         .route("/admin/unload", post(unload))
         .route("/admin/remove", post(remove))
@@ -111,6 +112,14 @@ async fn models(State(managed): State<Managed>, _: Admin) -> Result<Json<Value>>
 
 async fn show(State(managed): State<Managed>, command: Command) -> Result<Json<Value>> {
     Ok(Json(describe(&managed.find(command.model).await?)))
+}
+
+async fn forecast(State(managed): State<Managed>, command: Command) -> Result<Json<Value>> {
+    let model = managed.service.model(&managed.find(command.model).await?.entry.name).await?;
+    let forecast = managed.service.engine().forecast(model.clone()).await.map_err(hearth_chat::Error::from)?;
+    let mut answer = json!(forecast);
+    answer["summary"] = format!("{}: {forecast}", model.name).into();
+    Ok(Json(answer))
 }
 
 async fn load(State(managed): State<Managed>, command: Command) -> Result<Json<Value>> {

@@ -98,8 +98,12 @@ impl Work {
                 routes.iter_mut().for_each(|route| route.factor *= scales[route.expert as usize]);
             }
         });
+        let stacks = [&step.gate, &step.up, &step.down];
+        if step.paged {
+            crate::paging::fetch(&self.pool, stacks, self.routes.iter().map(|route| route.expert as usize));
+        }
         let x = rows.all(&self.pool, &step.x, &mut self.inputs[0]);
-        self.kernels.experts([&step.gate, &step.up, &step.down], step.activation, x, &self.routes, out);
+        self.kernels.experts(stacks, step.activation, x, &self.routes, out);
         rows.finish(&self.pool, &step.end, out);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use hearth_cpu::Pool;
 use hearth_gpu::Event;
 use hearth_quant::{Activation, Stack};
 
@@ -13,6 +14,7 @@ use super::link::Link;
 use super::pins::Pins;
 use super::slots::{Expert, Slots};
 use super::spares::{SPARES, Spares};
+use crate::paging;
 use crate::plan::{Plan, Step};
 use crate::runner::{Error, Result};
 
@@ -28,6 +30,8 @@ pub struct Layer {
     pub activation: Activation,
     /// Their biases on the card, where they have any.
     pub biases: Option<[Operand; 3]>,
+    /// Whether some of them may have to come from disk.
+    pub paged: bool,
     /// The index of its first expert among those of all layers.
     pub first: Expert,
     /// The offset of its `Directory` in the dense allocation.
@@ -52,6 +56,7 @@ impl Layer {
                 offsets,
                 slot_bytes: (end + 16).next_multiple_of(ALIGN),
                 used: step.used,
+                paged: step.paged,
                 activation: step.activation,
                 first: layers.last().map_or(0, |last| last.first + last.count()),
                 directory: 0,
@@ -87,6 +92,13 @@ impl Layer {
             (address, if aligned { (bytes + stack.stride - stack.matrix_bytes()) / stack.stride } else { 0 })
         });
         [gate.0, up.0, down.0, gate.1.min(up.1).min(down.1) as u64]
+    }
+
+    /// Starts to read those of `experts` that are on disk.
+    pub fn fetch(&self, pool: &Pool, experts: impl IntoIterator<Item = usize>) {
+        if self.paged {
+            paging::fetch(pool, self.stacks.each_ref(), experts);
+        }
     }
 
     /// Queues the copy of one of its experts to a slot.
@@ -263,7 +275,13 @@ impl Cache {
         let Some(offset) = self.slots.admit(expert) else { return Ok(false) };
         let (layer, index) = self.locate(expert);
         self.admissions += 1;
-        self.layers[layer].send(&mut self.link, index, self.arena.address(offset)).map(|()| true)
+        let layer = &self.layers[layer];
+        layer.fetch(self.link.pool(), [index]);
+        layer.send(&mut self.link, index, self.arena.address(offset))?;
+        if layer.paged {
+            layer.stacks.iter().for_each(|stack| paging::release(stack.matrix(index)));
+        }
+        Ok(true)
     }
 
     /// Copies up to `most` wanted experts in, and waits for them. Returns whether any is still wanted.

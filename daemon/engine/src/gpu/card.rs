@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hearth_gpu::{Buffer, Capabilities, Device};
 
 use super::pins::Pins;
-use crate::machine::{GpuOptions, MachineOptions};
+use crate::machine::{Fit, GpuOptions, MachineOptions};
 use crate::runner::Result;
 
 const MIB: usize = 1 << 20;
@@ -26,6 +26,8 @@ pub struct Card {
     /// The most that the process may hold, and what of it the driver holds.
     pub budget: usize,
     overhead: usize,
+    /// The budget that the user has set.
+    limit: Option<usize>,
     allocated: Arc<AtomicUsize>,
     /// The pins of recent models, the last used last.
     pins: Mutex<Vec<Arc<Pins>>>,
@@ -70,7 +72,8 @@ impl Card {
         let memory = device.memory()?;
         let context = (memory.total - memory.free).min((200 + 3 * device.info().sms) * MIB);
         let all = context + memory.free;
-        let budget = options.vram_mib.map_or(all.saturating_sub(MARGIN), |mib| mib.saturating_mul(MIB).min(all));
+        let limit = options.vram_mib.map(|mib| mib.saturating_mul(MIB));
+        let budget = budget_of(all, limit);
         if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
             log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
         }
@@ -80,15 +83,35 @@ impl Card {
             device,
             options: options.gpu.clone(),
             budget,
+            limit,
             overhead: context + DRIVER,
             allocated,
             pins,
         })
     }
 
+    /// What one model may have when it is alone.
+    pub fn capacity(&self) -> usize {
+        self.budget.saturating_sub(self.overhead)
+    }
+
+    /// A budget that the user has set is never too large.
+    pub fn fit(&self) -> Result<Fit> {
+        // The card's page tables for pinned RAM are this process's too.
+        let tables = self.pins.try_lock().map_or(0, |all| all.iter().map(|pins| pins.planned / 256).sum());
+        let (allocated, free) = (self.allocated.load(Relaxed), self.device.memory()?.free + tables);
+        Ok(if self.limit.is_none() && allocated > 0 && free < MARGIN / 2 {
+            Fit::Tight
+        } else if budget_of(self.overhead + allocated + free, self.limit) > self.budget + MARGIN.max(self.budget / 8) {
+            Fit::Loose
+        } else {
+            Fit::Right
+        })
+    }
+
     /// What may still be allocated.
     pub fn available(&self) -> Result<usize> {
-        let left = self.budget.saturating_sub(self.overhead + self.allocated.load(Relaxed));
+        let left = self.capacity().saturating_sub(self.allocated.load(Relaxed));
         Ok(left.min(self.device.memory()?.free.saturating_sub(DRIVER)))
     }
 
@@ -129,4 +152,9 @@ impl Card {
         all.extend((pins.planned > 0).then(|| pins.clone()));
         pins
     }
+}
+
+/// The budget where other programs leave `all` bytes.
+fn budget_of(all: usize, limit: Option<usize>) -> usize {
+    limit.map_or(all.saturating_sub(MARGIN), |limit| limit.min(all))
 }

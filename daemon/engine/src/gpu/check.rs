@@ -100,6 +100,7 @@ fn experts(format: Format) -> Plan {
             gate,
             up,
             down,
+            paged: false,
             end,
         }),
         WIDTH,

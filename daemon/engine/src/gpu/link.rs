@@ -45,6 +45,10 @@ impl Link {
         &self.pins
     }
 
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     pub fn set_pins(&mut self, pins: Arc<Pins>) {
         self.pins = pins;
     }

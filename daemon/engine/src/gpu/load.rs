@@ -63,15 +63,20 @@ impl Model {
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
         let link_time = link.measure(arena.address(0), room)?;
         link.stream().fill(dense.address(), 0, dense.bytes())?;
+        let paged = layers.iter().any(|layer| layer.paged);
         for (offset, bytes) in &placed.lowering.dense.contents {
             link.send(dense.address() + *offset as u64, bytes)?;
+            if paged {
+                crate::paging::release(bytes);
+            }
         }
         let (stream, mailbox) = (device.stream()?, Mailbox::new(device, layers)?);
         let flags = !options.host_driven && !card.flags_failed.load(Relaxed) && mailbox.probe(&stream)?;
         let mut cache = Cache::new(link, layers.clone(), slots, arena, dense.address(), options.fixed_placement);
         cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
-        // Where experts never have to leave the card, their RAM is better left to the system.
-        if !cache.slots.all_fit() || room < experts + ample {
+        // Where experts never have to leave the card, their RAM is better left to the system. So it is where the file
+        // is larger than RAM: pins would hold a fixed part of it, at the hot experts' expense.
+        if !paged && (!cache.slots.all_fit() || room < experts + ample) {
             let wanted: Vec<&[u8]> =
                 layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
             cache.link.set_pins(card.pins(mappings, &wanted));

@@ -172,6 +172,7 @@ impl Misses {
     }
 
     fn experts(&mut self, layer: &Layer, tokens: usize, routes: &[Route]) {
+        layer.fetch(&self.pool, routes.iter().map(|route| route.expert as usize));
         let (places, len) = (self.mailbox.places, tokens * layer.width());
         // SAFETY: the views lie apart, the card has written its rows, and it reads the results only when told.
         let (x, out) = unsafe { (self.mailbox.view(places.to_cpu, len), self.mailbox.view(places.from_cpu, len)) };

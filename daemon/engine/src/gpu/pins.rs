@@ -120,3 +120,24 @@ impl Drop for Pins {
         _ = self.worker.take().map(JoinHandle::join);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use hearth_gpu::{Emulation, Options};
+
+    use super::*;
+
+    #[test]
+    fn pins_stay_within_their_limit_and_are_shared_among_the_layers() {
+        let options = Options { cache_dir: std::env::temp_dir(), nvrtc: None };
+        let device = Device::emulated(Emulation::default(), &options);
+        let file = [Bytes::from_owner(memmap2::MmapMut::map_anon(1 << 20).unwrap())];
+        let wanted = [&file[0][100_001..400_000], &file[0][500_003..900_000]];
+        for limit in [0, 100_000, 400_000, 800_000] {
+            let mut pins = Pins::start(&device, &file, &wanted, limit);
+            pins.worker.take().unwrap().join().unwrap();
+            assert!((limit * 3 / 4..=limit).contains(&pins.pinned_bytes()), "{} of {limit}", pins.pinned_bytes());
+            assert!(wanted.iter().all(|all| pins.cover(&all[..limit / 4]) && pins.cover(all) == (limit == 800_000)));
+        }
+    }
+}

@@ -7,6 +7,7 @@ use super::card::Card;
 use super::delivery;
 use super::lower::{Lowering, Mode, Program};
 use super::staging::Staging;
+use crate::forecast::Forecast;
 use crate::plan::{Checked, Plan};
 use crate::runner::{Error, FEW, Result};
 use crate::state::PAGE;
@@ -36,9 +37,15 @@ pub struct Placed<'a> {
 }
 
 impl<'a> Placed<'a> {
-    /// As many of the last layers as fit with `context` tokens of state.
-    pub fn fitting(card: &'a Card, graph: &Checked, most: usize, context: Option<usize>) -> Result<Placed<'a>> {
-        let (cuts, available) = (graph.cuts(), card.available()?);
+    /// As many of the last layers as fit in `available` bytes with `context` tokens of state.
+    pub fn fitting(
+        card: &'a Card,
+        graph: &Checked,
+        available: usize,
+        most: usize,
+        context: Option<usize>,
+    ) -> Result<Placed<'a>> {
+        let cuts = graph.cuts();
         let context = context.unwrap_or(USUAL_CONTEXT).min(most);
         let fits = |placed: &Placed| placed.lowering.dense.bytes + placed.room_for(context, SHORTEST_PASS) <= available;
         let whole = Placed::from(card, graph, &cuts, 0)?;
@@ -74,6 +81,21 @@ impl<'a> Placed<'a> {
         let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
         let input = (input, plans[0].widths[plans[0].input]);
         Ok(Placed { cut: 0, lowering, few, pass, description, buffers, input })
+    }
+
+    /// The card's part of a forecast, for `available` bytes and a context of at most `most`.
+    pub fn forecast(&self, card: &Card, available: usize, most: usize) -> Forecast {
+        let experts: usize = self.lowering.layers.iter().map(|layer| layer.count() * layer.slot_bytes).sum();
+        let allowed = experts * card.options.resident_percent.map_or(100, usize::from).min(100) / 100;
+        let (dense, arena) = (self.lowering.dense.bytes, available.saturating_sub(self.lowering.dense.bytes));
+        Forecast {
+            card: Some(card.device.info().name.clone()),
+            gpu_dense_bytes: dense,
+            gpu_expert_bytes: allowed.min(arena.saturating_sub(self.room_for(0, SHORTEST_PASS))),
+            cpu_layers: self.cut > 0,
+            context: self.context_in(arena).min(most),
+            ..Forecast::default()
+        }
     }
 
     /// Compiles all its kernels, on all cores, so that no step has to.

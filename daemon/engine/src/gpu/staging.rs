@@ -60,6 +60,7 @@ impl Staging {
         let mut order = [places(pinned), places(pageable)].concat();
         order.sort_by_key(|&(place, _)| place);
         let experts = Vec::from_iter(order.into_iter().map(|(_, expert)| expert));
+        layer.fetch(link.pool(), experts.iter().copied());
         let groups = experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes);
         for group in experts.chunks(experts.len().div_ceil(groups.max(1)).max(1)) {
             let ([filled, read], start) =

@@ -27,6 +27,8 @@ pub struct Checked<'a> {
     pub(super) widths: Vec<usize>,
     /// The embedding table.
     pub table: Matrix,
+    /// Whether the file is larger than RAM, which its plans are then told.
+    pub paged: bool,
 }
 
 macro_rules! ensure {
@@ -45,7 +47,7 @@ impl<'a> Checked<'a> {
             return Err(Invalid("the graph does not begin with an embedding".into()));
         };
         let table = weights::matrix(file, table).map_err(Invalid)?;
-        let mut checked = Checked { file, ops: &graph.ops, widths: vec![table.cols], table };
+        let mut checked = Checked { file, ops: &graph.ops, widths: vec![table.cols], table, paged: false };
         for (id, op) in graph.ops.iter().enumerate().skip(1) {
             let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
             checked.widths.push(width);

@@ -107,6 +107,7 @@ impl Planner<'_> {
                 gate: weights::experts(file, with, 0)?,
                 up: weights::experts(file, with, 1)?,
                 down: weights::experts(file, with, 2)?,
+                paged: self.graph.paged,
                 end: self.end(id),
             }),
             _ => return self.add_row_op(id),

@@ -110,6 +110,8 @@ pub struct Experts {
     pub gate: Stack,
     pub up: Stack,
     pub down: Stack,
+    /// Whether some of them may have to come from disk.
+    pub paged: bool,
     pub end: End,
 }
 

@@ -2,18 +2,20 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use hearth_models::Model;
 use hearth_plugin::Op;
+use tokio::sync::mpsc::WeakUnboundedSender;
 use tokio::sync::{oneshot, watch};
 
 use super::cache::{Cache, Folder};
 use super::sequence::Sequence;
 use super::worker::Worker;
 use super::{CacheEntry, EngineError, EngineStatus, Event, Events, Request, Settings};
+use crate::forecast::Forecast;
 
 /// A handle on the engine's thread, which ends when the last handle is dropped.
 #[derive(Clone)]
@@ -23,6 +25,8 @@ struct Handle {
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
     requests: AtomicU64,
+    /// Those who must be told if the engine's thread hangs.
+    clients: Mutex<Vec<WeakUnboundedSender<Event>>>,
 }
 
 /// What the handles can see without waiting for a step.
@@ -43,6 +47,7 @@ pub enum Command {
     Submit(Box<Sequence>),
     Configure,
     Unload(String, oneshot::Sender<bool>),
+    Forecast(Arc<Model>, oneshot::Sender<Option<Result<Forecast, EngineError>>>),
     List(oneshot::Sender<Vec<CacheEntry>>),
     Clear(Option<String>, oneshot::Sender<Vec<CacheEntry>>),
     Stop(Duration, oneshot::Sender<()>),
@@ -66,7 +71,7 @@ impl Engine {
         });
         let theirs = shared.clone();
         thread::Builder::new().name("hearth-engine".into()).spawn(move || Worker::new(theirs, cache).run(inbox))?;
-        Ok(Engine(Arc::new(Handle { commands, shared, requests: AtomicU64::new(0) })))
+        Ok(Engine(Arc::new(Handle { commands, shared, requests: AtomicU64::new(0), clients: Mutex::default() })))
     }
 
     /// Queues a request. Whatever is wrong with the request itself is refused here, before any model is loaded.
@@ -87,12 +92,15 @@ impl Engine {
     }
 
     fn enqueue(&self, request: Request, vocabulary: usize) -> Result<Events, EngineError> {
-        let Handle { commands, shared, requests } = &*self.0;
+        let Handle { commands, shared, requests, clients } = &*self.0;
         shared.closed.borrow().clone().map_or(Ok(()), Err)?;
         let most = shared.settings.borrow().queue.max(1);
         let counted = shared.waiting.fetch_update(Relaxed, Relaxed, |waiting| (waiting < most).then_some(waiting + 1));
         counted.map_err(|waiting| EngineError::QueueFull { waiting })?;
         let (sequence, events) = Sequence::new(request, requests.fetch_add(1, Relaxed), vocabulary);
+        let mut clients = clients.lock().expect("queueing does not panic");
+        clients.retain(|client| client.strong_count() > 0);
+        clients.push(sequence.client());
         commands.send(Command::Submit(Box::new(sequence))).map_err(|_| EngineError::Stopping)?;
         Ok(events)
     }
@@ -122,10 +130,26 @@ impl Engine {
         EngineStatus { waiting: self.0.shared.waiting.load(Relaxed), ..self.0.shared.status.borrow().clone() }
     }
 
-    /// How long the present step or load has taken, for a watchdog. A step should take ten seconds at most, but the
-    /// first on a card may compile kernels, and a load may read a slow disk.
+    /// How long the present step has taken, for a watchdog. It should be ten seconds at most, but may have to wait for
+    /// a slow disk. A load has a deadline of its own.
     pub fn stalled(&self) -> Duration {
         self.0.shared.turn.borrow().map_or(Duration::ZERO, |began| began.elapsed())
+    }
+
+    /// For a watchdog that has found the engine hung: fails all requests with this cause, and takes no more.
+    pub fn give_up(&self, cause: String) {
+        let (error, shared) = (EngineError::Stalled(cause), &self.0.shared);
+        shared.close(error.clone());
+        shared.status.send_modify(|status| status.fault = Some(error.to_string()));
+        let clients = self.0.clients.lock().expect("queueing does not panic");
+        for client in clients.iter().filter_map(WeakUnboundedSender::upgrade) {
+            client.send(Event::Failed(error.clone())).ok();
+        }
+    }
+
+    /// What a load would put where, once other models have made room.
+    pub async fn forecast(&self, model: Arc<Model>) -> Result<Forecast, EngineError> {
+        self.ask(|answer| Command::Forecast(model, answer)).await.unwrap_or(Err(EngineError::Stopping))
     }
 
     /// Loads a model, in its turn among the requests.

@@ -12,6 +12,7 @@ mod sample;
 mod schedule;
 mod sequence;
 mod settings;
+mod share;
 mod status;
 mod switch;
 #[cfg(test)]

@@ -208,6 +208,8 @@ pub enum EngineError {
     Step(String),
     #[error("the GPU was lost, and the service must restart: {0}")]
     DeviceLost(String),
+    #[error("the service must restart: {0}")]
+    Stalled(String),
     #[error("the service is stopping")]
     Stopping,
 }

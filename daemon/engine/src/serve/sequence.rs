@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender, unbounded_channel};
 
 use super::cache::{Ending, Found};
 use super::device::{Part, Region};
@@ -69,6 +69,11 @@ impl Sequence {
             events,
         };
         (sequence, receiver)
+    }
+
+    /// A way to its client for as long as it lives.
+    pub fn client(&self) -> WeakUnboundedSender<Event> {
+        self.events.downgrade()
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -21,6 +21,8 @@ pub struct Settings {
     pub parallel: usize,
     /// The most requests that may wait.
     pub queue: usize,
+    /// A load that takes longer fails.
+    pub load_limit: Duration,
     /// The prompt cache's limits.
     pub cache: CacheLimits,
     /// For each model that `models` does not name.
@@ -39,6 +41,7 @@ impl Settings {
             cache_dir,
             parallel: 8,
             queue: 256,
+            load_limit: Duration::from_secs(600),
             cache: CacheLimits::default(),
             model: ModelSettings::default(),
             models: HashMap::new(),

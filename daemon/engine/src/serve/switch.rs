@@ -3,20 +3,30 @@
 //! Requests start in order of arrival. When one needs a model for which another must yield, that other takes no
 //! later requests but those that were waiting when it was loaded. So nobody starves, and one switch serves many.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Instant;
 
 use hearth_models::Model;
 
-use super::device::Machine;
+use super::cache::Folder;
+use super::device::{Machine, Runner};
 use super::resident::Resident;
 use super::sequence::Sequence;
 use super::worker::{Worker, guarded};
 use super::{EngineError, Finish};
-use crate::runner::Error;
+use crate::forecast::{Forecast, file_bytes};
+use crate::runner::{Error, RunnerOptions};
 
 /// What a model needs on a card beside its weights, for buffers and some state.
 const HEADROOM: usize = 1 << 30;
+
+/// A model on its way from the thread that loaded it.
+struct Handed(Resident);
+
+// SAFETY: a runner is not `Send` for its counted references and the closures that hold them. All of those were made by
+// its load and lie within it, so they move together.
+unsafe impl Send for Handed {}
 
 impl Worker {
     pub fn admit(&mut self) {
@@ -75,7 +85,7 @@ impl Worker {
     }
 
     pub fn machine_is_stale(&self) -> bool {
-        self.machine.as_ref().is_some_and(|(_, options)| *options != self.settings.machine())
+        self.machine.as_ref().is_some_and(|(_, options)| self.watch.outdated || *options != self.settings.machine())
     }
 
     /// The next model that must be unloaded before this one can be loaded. Models that the CPU runs stay together,
@@ -83,7 +93,7 @@ impl Worker {
     fn in_the_way(&self, model: &Model) -> Option<usize> {
         let stale = self.machine_is_stale();
         let replaced = self.residents.iter().position(|resident| stale || resident.model.name == model.name);
-        let size = |model: &Model| model.gguf.mappings().iter().map(|shard| shard.len()).sum::<usize>() + HEADROOM;
+        let size = |model: &Model| file_bytes(&model.gguf) + HEADROOM;
         let on_card = || self.residents.iter().enumerate().filter(|(_, resident)| resident.budget.is_some());
         let needed = size(model) + on_card().map(|(_, resident)| size(&resident.model)).sum::<usize>();
         let fits = on_card().all(|(_, resident)| Some(needed) <= resident.budget);
@@ -104,24 +114,16 @@ impl Worker {
         if self.machine_is_stale() {
             self.machine = None;
         }
-        let attempt = guarded(|| {
-            let options = self.settings.machine();
-            let machine = match &mut self.machine {
-                Some((machine, _)) => machine,
-                none => &mut none.insert((Machine::new(&options)?, options)).0,
-            };
-            model.gguf.intact().map_err(|error| Error::Unfit(error.to_string()))?;
-            Resident::load(machine, model.clone(), self.settings.of(&model.name), &self.uses)
-        });
-        let error = match attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic))) {
+        let error = match self.load_in_time(model.clone()) {
             Ok(resident) if self.settings.gpu.required && !resident.runner.on_card() => {
                 let cause = "no GPU can take it, and `gpu.required` is set; see the log and `hearth doctor`".into();
                 EngineError::Load { model: model.name.clone(), cause }
             }
             Ok(resident) => {
                 let device = if resident.runner.on_card() { "with the GPU" } else { "for the CPU" };
+                let (seconds, placed) = (began.elapsed().as_secs_f64(), resident.runner.placed());
                 log::info!(model = model.name.as_str();
-                    "loaded {} {device} in {:.2} s", model.name, began.elapsed().as_secs_f64());
+                    "loaded {} {device} in {seconds:.2} s: {placed}", model.name);
                 self.residents.push(resident);
                 self.counters.loads += 1;
                 return self.publish(None);
@@ -135,6 +137,42 @@ impl Worker {
             self.ended.push(waiter);
         }
         self.note(error);
+    }
+
+    /// Loads on another thread, which is left behind if a disk or a driver holds it past the deadline.
+    fn load_in_time(&mut self, model: Arc<Model>) -> Result<Resident, Error> {
+        let (machine, settings) = (self.machine()?, self.settings.of(&model.name).clone());
+        let (uses, limit, (sender, outcome)) = (Folder(self.uses.0.clone()), self.settings.load_limit, mpsc::channel());
+        thread::Builder::new().name("hearth-load".into()).spawn(move || {
+            let attempt = guarded(move || {
+                model.gguf.intact().map_err(|error| Error::Unfit(error.to_string()))?;
+                Resident::load(&machine, model, &settings, &uses).map(Handed)
+            });
+            sender.send(attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic)))).ok();
+        })?;
+        self.shared.turn.send_replace(None);
+        let outcome = outcome.recv_timeout(limit);
+        self.shared.turn.send_replace(Some(Instant::now()));
+        let late =
+            |_| Error::Unfit(format!("it took more than {limit:?} (`load_limit`); its disk or the GPU may hang"));
+        outcome.map_err(late)?.map(|handed| handed.0)
+    }
+
+    fn machine(&mut self) -> Result<Arc<Machine>, Error> {
+        if let Some((machine, _)) = &self.machine {
+            return Ok(machine.clone());
+        }
+        let options = self.settings.machine();
+        self.watch.outdated = false;
+        Ok(self.machine.insert((Arc::new(Machine::new(&options)?), options)).0.clone())
+    }
+
+    pub fn forecast(&mut self, model: &Model) -> Result<Forecast, EngineError> {
+        self.shared.turn.send_replace(Some(Instant::now()));
+        let options = RunnerOptions { context: self.settings.of(&model.name).context };
+        let attempt = guarded(|| Runner::forecast(&*self.machine()?, &model.gguf, &model.graph, &options));
+        let outcome = attempt.and_then(|outcome| outcome.map_err(|error| error.to_string()));
+        outcome.map_err(|cause| EngineError::Load { model: model.name.clone(), cause })
     }
 
     /// With no model loaded or wanted, lets go of the card, the pinned RAM and the CPU's workers. A switch keeps them.

@@ -13,6 +13,7 @@ use super::device::Machine;
 use super::handle::{Command, Shared};
 use super::resident::Resident;
 use super::sequence::Sequence;
+use super::share::Watch;
 use super::{Counters, EngineError, EngineStatus, ModelStatus, Settings};
 use crate::machine::MachineOptions;
 
@@ -29,7 +30,8 @@ pub struct Worker {
     pub cache: Cache,
     pub queue: VecDeque<Sequence>,
     pub residents: Vec<Resident>,
-    pub machine: Option<(Machine, MachineOptions)>,
+    pub machine: Option<(Arc<Machine>, MachineOptions)>,
+    pub watch: Watch,
     /// Sequences that are over. Their clients hear of it once the status shows it.
     pub ended: Vec<Sequence>,
     /// Those who wait for a model of this name to be unloaded.
@@ -58,6 +60,7 @@ impl Worker {
             queue: VecDeque::new(),
             residents: vec![],
             machine: None,
+            watch: Watch::default(),
             ended: vec![],
             unloading: vec![],
             counters: Counters::default(),
@@ -89,12 +92,14 @@ impl Worker {
 
     fn turn(&mut self) {
         self.reap();
+        self.watch_card();
         self.admit();
         self.step();
         self.reap();
         if self.is_idle() {
             self.publish(None);
             self.give_back();
+            self.watch_card();
             self.tend();
             self.save_uses();
         }
@@ -118,6 +123,7 @@ impl Worker {
                     self.unloading.push((name, answer));
                 }
             }
+            Command::Forecast(model, answer) => drop(answer.send(Some(self.forecast(&model)))),
             Command::List(answer) => drop(answer.send(self.cache.list())),
             Command::Clear(name, answer) => {
                 let removed = self.cache.clear(name.as_deref());
@@ -143,7 +149,7 @@ impl Worker {
 
     fn sleep(&mut self, inbox: &mpsc::Receiver<Command>) {
         let expiries = self.residents.iter().filter_map(|it| it.expires(self.settings.of(&it.model.name)));
-        let due = expiries.chain(self.cache.due()).min();
+        let due = expiries.chain(self.cache.due()).chain(self.watch.due).min();
         self.shared.turn.send_replace(None);
         let timeout = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
         if let Ok(command) = inbox.recv_timeout(timeout) {

@@ -71,7 +71,14 @@ pub async fn rm(client: &Client, model: &str, out: Output) -> Result<()> {
     out.show(&done, |done| list(&done["files"]).map(|file| format!("Deleted {}\n", text(file))).collect())
 }
 
+pub async fn forecast(client: &Client, model: Option<String>, out: Output) -> Result<()> {
+    out.show(&client.post("/admin/forecast", json!({"model": model})).await?, |forecast| text(&forecast["summary"]))
+}
+
 pub async fn load(client: &Client, model: Option<String>, keep_alive: Option<Period>, out: Output) -> Result<()> {
+    if !out.json {
+        note(&text(&client.post("/admin/forecast", json!({"model": model})).await?["summary"]));
+    }
     let command = json!({"model": model, "keep_alive_seconds": keep_alive.map(|period| period.0.as_secs())});
     out.show(&client.post("/admin/load", command).await?, |done| format!("Loaded {}", text(&done["loaded"])))
 }

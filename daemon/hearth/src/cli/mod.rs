@@ -87,6 +87,9 @@ enum Remote {
         /// How long it stays loaded while idle, such as 2h or forever
         #[arg(long, value_name = "TIME")]
         keep_alive: Option<Period>,
+        /// Only say what would go where, and whether it fits
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Unload a model, or all, once running requests have ended
     Unload { model: Option<String> },
@@ -137,7 +140,7 @@ impl Cli {
 async fn ask_daemon(command: Remote, client: &mut Client, source: &Source, out: Output) -> Result<()> {
     // These mean nothing to a daemon that ends with the command, and a pull needs none.
     use Remote::{Add, Load, Ps, Pull, Unload};
-    if !matches!(command, Ps | Load { .. } | Unload { .. } | Pull { .. } | Add { .. }) {
+    if !matches!(command, Ps | Load { dry_run: false, .. } | Unload { .. } | Pull { .. } | Add { .. }) {
         client.ensure().await?;
     }
     match command {
@@ -151,7 +154,8 @@ async fn ask_daemon(command: Remote, client: &mut Client, source: &Source, out: 
         Remote::Ls => manage::ls(client, out).await,
         Remote::Ps => manage::ps(client, out).await,
         Remote::Rm { model } => manage::rm(client, &model, out).await,
-        Remote::Load { model, keep_alive } => manage::load(client, model, keep_alive, out).await,
+        Remote::Load { model, dry_run: true, .. } => manage::forecast(client, model, out).await,
+        Remote::Load { model, keep_alive, .. } => manage::load(client, model, keep_alive, out).await,
         Remote::Unload { model } => manage::unload(client, model, out).await,
         Remote::Cache { action: None | Some(Cache::Ls) } => manage::cache(client, out).await,
         Remote::Cache { action: Some(Cache::Clear { model }) } => manage::clear_cache(client, model, out).await,

@@ -34,6 +34,7 @@ impl Config {
             parallel: self.parallel.get(),
             // The API holds requests to the limit. Each may also queue the load of its model.
             queue: self.max_requests.saturating_mul(2),
+            load_limit: self.load_limit.0,
             cache: hearth_engine::CacheLimits {
                 gpu_mib: self.cache_gpu_mib,
                 ram_mib: self.cache_ram_mib,

@@ -149,7 +149,9 @@ settings! {
         log_prompts: bool = false, Live;
         /// How long running requests may go on after the daemon is told to stop.
         stop_grace: Period = Period::seconds(30), Live;
-        /// A step or a load that takes longer counts as hung, and the daemon exits to be restarted.
+        /// A load that takes longer fails, and the other models go on serving.
+        load_limit: Period = Period::seconds(600), Live;
+        /// A step that takes longer counts as hung, and the daemon exits to be restarted.
         stall_limit: Period = Period::seconds(600), Live;
 
         /// The model for a request that names none. By default the only one, or else the last one used.

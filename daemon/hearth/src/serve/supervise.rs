@@ -43,13 +43,15 @@ impl Signals {
     }
 }
 
-/// Feeds systemd's watchdog until the engine has hung, and then says so.
+/// Feeds systemd's watchdog until the engine has hung, and then says so, to its clients too.
 pub async fn stall(engine: &Engine, config: &watch::Receiver<Config>) -> String {
     let (watchdog, mut config) = (os::watchdog(), config.clone());
     loop {
         let limit: Period = config.borrow_and_update().stall_limit;
         let Some(left) = limit.0.checked_sub(engine.stalled()) else {
-            return format!("the engine has made no progress for {limit} (`stall_limit`)");
+            let cause = format!("the engine has made no progress for {limit} (`stall_limit`)");
+            engine.give_up(cause.clone());
+            return cause;
         };
         if watchdog.is_some() {
             tell(Notice::Alive);

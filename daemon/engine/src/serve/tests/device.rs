@@ -1,14 +1,16 @@
 //! A pretended runner. Its pages hold token ids and its block their hash, and the next token is a hash of both: any
 //! state that is stale, torn or another's changes the reply.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use hearth_models::Gguf;
 use hearth_plugin::Graph;
 
+use crate::forecast::Forecast;
 use crate::logits::{Logits, RUN, maximum};
-use crate::machine::MachineOptions;
+use crate::machine::{Fit, MachineOptions};
 use crate::runner::{Error, FEW, Result, RunnerOptions};
 use crate::state::{Kind, PAGE};
 use crate::status::{CardStatus, Placement};
@@ -24,6 +26,15 @@ pub const LOSE: u32 = 299;
 /// The folders of the machines that exist.
 pub static OPEN: Mutex<Vec<PathBuf>> = Mutex::new(vec![]);
 
+/// The regions that another program holds, by the machine's folder.
+pub static TAKEN: Mutex<BTreeMap<PathBuf, usize>> = Mutex::new(BTreeMap::new());
+/// Whoever holds it holds up the loads of models named `hung`.
+pub static DISK: Mutex<()> = Mutex::new(());
+
+fn taken(folder: &PathBuf) -> usize {
+    TAKEN.lock().unwrap().get(folder).copied().unwrap_or(0)
+}
+
 fn mix(hash: u32, token: u32) -> u32 {
     (hash ^ token).wrapping_mul(0x9e37_79b1).rotate_left(13).wrapping_add(1)
 }
@@ -36,6 +47,7 @@ pub fn next(tokens: &[u32]) -> u32 {
 /// A card with room for `vram_mib` regions. It is crowded when half full, and holds a model for each 32 of them.
 pub struct Machine {
     folder: PathBuf,
+    taken: usize,
     room: Option<usize>,
     regions: Arc<()>,
     runners: Arc<()>,
@@ -46,6 +58,7 @@ pub struct Runner {
     regions: Arc<()>,
     _counted: Arc<()>,
     recurrent: bool,
+    placed: Forecast,
     context: usize,
     uses: Vec<f32>,
     values: Vec<f32>,
@@ -69,7 +82,16 @@ impl Machine {
     pub fn new(options: &MachineOptions) -> Result<Machine> {
         let (folder, room) = (options.cache_dir.clone(), options.vram_mib.filter(|&room| room > 0));
         OPEN.lock().unwrap().push(folder.clone());
-        Ok(Machine { folder, room, regions: Arc::new(()), runners: Arc::new(()) })
+        let taken = taken(&folder);
+        Ok(Machine { folder, taken, room: room.map(|room| room - taken), regions: Arc::new(()), runners: Arc::new(()) })
+    }
+
+    pub fn fit(&self) -> Option<Fit> {
+        self.room.map(|_| match taken(&self.folder).cmp(&self.taken) {
+            std::cmp::Ordering::Less => Fit::Loose,
+            std::cmp::Ordering::Equal => Fit::Right,
+            std::cmp::Ordering::Greater => Fit::Tight,
+        })
     }
 }
 
@@ -86,6 +108,9 @@ impl Runner {
         if name.starts_with("broken") {
             return Err(Error::Unfit("it is broken".into()));
         }
+        if name.starts_with("hung") {
+            drop(DISK.lock());
+        }
         if let Some(room) = machine.room {
             assert!(Arc::strong_count(&machine.runners) <= (room / 32).max(1), "too many models on the card");
             assert!(Arc::strong_count(&machine.runners) > 1 || Arc::strong_count(&machine.regions) == 1, "a leak");
@@ -94,12 +119,21 @@ impl Runner {
             room: machine.room,
             regions: machine.regions.clone(),
             _counted: machine.runners.clone(),
+            placed: Runner::forecast(machine, file, graph, options)?,
             recurrent: name.starts_with("recurrent"),
             context: if name.starts_with("narrow") { 100 } else { options.context.unwrap_or(graph.context) },
             uses: vec![0.0],
             values: vec![],
             maxima: vec![],
         })
+    }
+
+    pub fn forecast(machine: &Machine, _: &Gguf, _: &Graph, _: &RunnerOptions) -> Result<Forecast> {
+        Ok(Forecast { cpu_layers: machine.taken > 0, ..Forecast::default() })
+    }
+
+    pub fn placed(&self) -> &Forecast {
+        &self.placed
     }
 
     pub fn run(&mut self, parts: &mut [Part]) -> Result<Logits<'_>> {

@@ -138,6 +138,57 @@ fn a_failed_load_fails_only_its_waiters() {
 }
 
 #[test]
+fn a_load_that_hangs_fails_its_waiters_and_leaves_the_rest_serving() {
+    let mut bench = Bench::new(200);
+    let (good, hung) = (bench.model("plain"), bench.model("hung"));
+    bench.cached(&good, &[1]);
+    bench.set(|it| it.load_limit = Duration::from_millis(50));
+    let disk = device::DISK.lock();
+    let (waiter, other) = (bench.ask(&hung, &[1], 1), bench.ask(&good, &[1], 500));
+    let error = waiter.result().unwrap_err().to_string();
+    assert!(error.starts_with("cannot load hung: it took more than 50ms (`load_limit`)"), "{error}");
+    other.done();
+    drop(disk);
+    bench.set(|it| it.load_limit = Duration::MAX);
+    bench.cached(&hung, &[1]);
+}
+
+#[test]
+fn a_stall_is_told_to_running_waiting_and_later_requests() {
+    let bench = Bench::new(60);
+    let model = bench.model("plain");
+    let Gate { asked, open: _holds_the_engine, .. } = bench.gate(&model, 30);
+    let (waiting, error) = (bench.ask(&model, &[2], 5), EngineError::Stalled("it hangs".into()));
+    bench.engine.give_up("it hangs".into());
+    assert_eq!([asked.result(), waiting.result()], [Err(error.clone()), Err(error.clone())]);
+    assert_eq!(bench.engine.status().fault, Some(error.to_string()));
+    assert_eq!(bench.engine.submit(Request::new(model, vec![1])).err(), Some(error));
+}
+
+#[test]
+fn the_budget_follows_other_programs_and_drops_no_request() {
+    let bench = Bench::new(60);
+    let (model, prompt) = (bench.model("recurrent"), text(0, 300));
+    let take = |regions| device::TAKEN.lock().unwrap().insert(bench.settings.cache_dir.clone(), regions);
+    let has_room = |regions: usize| {
+        let budget = |model: &ModelStatus| model.placement.card.as_ref().map(|card| card.budget_bytes);
+        bench.until(|status| status.models.first().and_then(budget) == Some(regions << 25));
+    };
+    bench.cached(&model, &prompt);
+    let gate = bench.gate(&model, 30);
+    take(20);
+    std::thread::sleep(Duration::from_millis(5));
+    gate.step();
+    let later = bench.ask(&model, &[2], 5);
+    assert_eq!([gate.release(), later].map(|asked| asked.done().1.written), [30, 5]);
+    has_room(40);
+    // An idle model comes back by itself.
+    take(0);
+    has_room(60);
+    assert_eq!((bench.cached(&model, &prompt), bench.engine.status().counters.loads), (299, 3));
+}
+
+#[test]
 fn idle_models_unload_and_give_the_card_back() {
     let mut bench = Bench::new(60);
     let (model, prompt) = (bench.model("recurrent"), text(0, 300));

@@ -1,0 +1,52 @@
+//! Models larger than RAM. The system's page cache holds the hot experts, and is told what is wanted and what is not.
+//!
+//! Left alone it would read an expert one page fault at a time, each with the cold experts around it. Advice against
+//! reading around is no cure, since Linux then stops noticing which pages are in use.
+
+use hearth_cpu::Pool;
+use hearth_quant::Stack;
+
+/// Linux cuts a request for more than this short, on a disk with its default settings.
+const REQUEST: usize = 128 << 10;
+const PAGE: usize = 4096;
+
+/// Has whatever RAM lacks of these experts read from disk, all at once. It does not wait for the bytes.
+pub fn fetch(pool: &Pool, stacks: [&Stack; 3], experts: impl IntoIterator<Item = usize>) {
+    let mut experts = Vec::from_iter(experts);
+    experts.sort_unstable();
+    experts.dedup();
+    // In the order of use. Finding pages for them takes as long as a fast disk does to fill them, so all workers do it.
+    let first = experts.iter().flat_map(|&expert| [stacks[0].matrix(expert), stacks[1].matrix(expert)]);
+    let matrices = Vec::from_iter(first.chain(experts.iter().map(|&expert| stacks[2].matrix(expert))));
+    pool.run(matrices.len(), &|index| {
+        let bytes = matrices[index].as_ptr_range();
+        let (start, end) = (bytes.start.addr() / PAGE * PAGE, bytes.end.addr());
+        (start..end).step_by(REQUEST).for_each(|at| advise(at, REQUEST.min(end - at), Advice::Wanted));
+    });
+}
+
+/// Makes the RAM under weights that are on the card the first to be given up.
+pub fn release(weights: &[u8]) {
+    let bytes = weights.as_ptr_range();
+    let start = bytes.start.addr().next_multiple_of(PAGE);
+    advise(start, (bytes.end.addr() / PAGE * PAGE).saturating_sub(start), Advice::Spare);
+}
+
+enum Advice {
+    Wanted,
+    Spare,
+}
+
+/// Advice that a system declines costs speed and nothing else.
+#[cfg(target_os = "linux")]
+fn advise(start: usize, len: usize, advice: Advice) {
+    let advice = match advice {
+        Advice::Wanted => libc::MADV_WILLNEED,
+        Advice::Spare => libc::MADV_COLD,
+    };
+    // SAFETY: neither advice changes what any address holds.
+    unsafe { libc::madvise(std::ptr::without_provenance_mut(start), len, advice) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise(_: usize, _: usize, _: Advice) {}
