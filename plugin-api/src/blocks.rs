@@ -28,16 +28,19 @@ pub struct Trunk {
 impl Trunk {
     /// Reads it from a file.
     pub fn read(header: &Header) -> Result<Trunk> {
-        Trunk::with_norm(header, "output_norm")
+        Trunk::with_norm(header, "output_norm", 1)
     }
 
-    /// The same where the norm before the head has another name.
-    pub fn with_norm(header: &Header, norm: &str) -> Result<Trunk> {
+    /// The same where the norm before the head has another name, and spans several streams.
+    pub fn with_norm(header: &Header, norm: &str, streams: usize) -> Result<Trunk> {
         let (blocks, drafts) = (header.size("block_count")?, header.get_or("nextn_predict_layers", 0)?);
         if drafts >= blocks || blocks > header.tensors.len() {
             let tensors = header.tensors.len();
             refuse!("block_count is {blocks}, with {drafts} draft layers, in a file of {tensors} tensors");
         }
+        // Some files declare a draft layer that they neither hold nor count.
+        let first = header.layer(blocks - drafts).names();
+        let drafts = if first.is_empty() || first.iter().any(|name| name.contains(".nextn.")) { drafts } else { 0 };
         let width = header.size("embedding_length")?;
         let vocabulary = header.tensors.get("token_embd.weight").and_then(|table| table.shape.get(1).copied());
         let table = [width, vocabulary.unwrap_or(1)];
@@ -47,7 +50,7 @@ impl Trunk {
             width,
             context: header.size("context_length")?,
             epsilon: header.get("attention.layer_norm_rms_epsilon")?,
-            output_norm: header.weight(norm, [width])?,
+            output_norm: header.weight(norm, [streams * width])?,
             output: header.optional_weight("output", table)?.unwrap_or_else(|| embedding.clone()),
             embedding,
             draft_tensors: (blocks - drafts..blocks).flat_map(|index| header.layer(index).names()).collect(),
@@ -230,9 +233,19 @@ impl Layer<'_> {
 
     /// The same with any function on the gate. `sizes` are the width and the hidden width.
     pub fn glu<'g>(&self, function: Function, suffix: &str, x: Value<'g>, sizes: [usize; 2]) -> Result<Value<'g>> {
-        let [width, hidden] = sizes;
+        self.gated(|gate, up| gate.apply(function) * up, suffix, x, sizes)
+    }
+
+    /// The same with any way to `join` gate and up.
+    pub fn gated<'g>(
+        &self,
+        join: impl Fn(Value<'g>, Value<'g>) -> Value<'g>,
+        suffix: &str,
+        x: Value<'g>,
+        [width, hidden]: [usize; 2],
+    ) -> Result<Value<'g>> {
         let gate = self.linear(&format!("ffn_gate{suffix}"), x, [width, hidden])?;
         let up = self.linear(&format!("ffn_up{suffix}"), x, [width, hidden])?;
-        self.linear(&format!("ffn_down{suffix}"), gate.apply(function) * up, [hidden, width])
+        self.linear(&format!("ffn_down{suffix}"), join(gate, up), [hidden, width])
     }
 }

@@ -3,7 +3,10 @@
 use std::cell::RefCell;
 use std::ops::{Add, Mul};
 
-use crate::{Attention, DeltaRule, Experts, Function, Graph, Id, Op, Rope, Weight};
+use crate::{
+    Attention, DeltaRule, Experts, Function, Graph, Id, Ngrams, Op, Pooling, Rope, Selection, Sinkhorn,
+    SparseAttention, Weight,
+};
 
 /// Collects ops in the order in which they are written.
 #[derive(Default)]
@@ -11,7 +14,7 @@ pub struct Builder {
     ops: RefCell<Vec<Op>>,
 }
 
-/// An op's result. `+` and `*` work between values, and `*` with a number too.
+/// An op's result. `+` and `*` work between values, and with a number.
 #[derive(Clone, Copy)]
 pub struct Value<'g> {
     builder: &'g Builder,
@@ -27,6 +30,16 @@ impl Builder {
     /// All values of `weight`, the same for every token.
     pub fn constant(&self, weight: Weight) -> Value<'_> {
         self.push(Op::Constant { weight })
+    }
+
+    /// See [`Op::LookUp`].
+    pub fn look_up(&self, table: Weight, with: Ngrams) -> Value<'_> {
+        self.push(Op::LookUp { table, with })
+    }
+
+    /// See [`Op::Tally`].
+    pub fn tally(&self, table: Weight, count: usize) -> Value<'_> {
+        self.push(Op::Tally { table, count })
     }
 
     /// The graph that ends in `logits`; see [`Graph`] for the other two.
@@ -45,6 +58,31 @@ impl<'g> Value<'g> {
     /// See [`Op::Linear`].
     pub fn linear(self, weight: Weight) -> Self {
         self.builder.push(Op::Linear { x: self.id, weight })
+    }
+
+    /// See [`Op::GroupedLinear`].
+    pub fn grouped_linear(self, weight: Weight) -> Self {
+        self.builder.push(Op::GroupedLinear { x: self.id, weight })
+    }
+
+    /// See [`Op::Clamp`].
+    pub fn clamp(self, low: f32, high: f32) -> Self {
+        self.builder.push(Op::Clamp { x: self.id, low, high })
+    }
+
+    /// See [`Op::Repeat`].
+    pub fn repeat(self, count: usize, len: usize) -> Self {
+        self.builder.push(Op::Repeat { x: self.id, count, len })
+    }
+
+    /// See [`Op::Sum`].
+    pub fn sum(self, count: usize, len: usize) -> Self {
+        self.builder.push(Op::Sum { x: self.id, count, len })
+    }
+
+    /// See [`Op::Sinkhorn`].
+    pub fn sinkhorn(self, with: Sinkhorn) -> Self {
+        self.builder.push(Op::Sinkhorn { x: self.id, with })
     }
 
     /// See [`Op::RmsNorm`].
@@ -69,7 +107,12 @@ impl<'g> Value<'g> {
 
     /// See [`Rope`].
     pub fn rope(self, with: Rope) -> Self {
-        self.builder.push(Op::Rope { x: self.id, with })
+        self.rope_behind(with, 0)
+    }
+
+    /// The same at the position `lag` before the token's.
+    pub fn rope_behind(self, with: Rope, lag: usize) -> Self {
+        self.builder.push(Op::Rope { x: self.id, with, lag })
     }
 
     /// Attends with these queries; see [`Attention`].
@@ -77,9 +120,36 @@ impl<'g> Value<'g> {
         self.builder.push(Op::Attention { q: self.id, k: k.id, v: v.id, with })
     }
 
+    /// See [`Pooling`].
+    pub fn pool(self, scores: impl Into<Option<Self>>, with: Pooling) -> Self {
+        self.builder.push(Op::Pool { x: self.id, scores: id_of(scores), with })
+    }
+
+    /// Chooses blocks with these queries; see [`Selection`].
+    pub fn select(self, k: Self, weights: impl Into<Option<Self>>, with: Selection) -> Self {
+        self.builder.push(Op::Select { q: self.id, k: k.id, weights: id_of(weights), with })
+    }
+
+    /// Attends to the tokens of the chosen blocks; see [`SparseAttention`].
+    pub fn attend_blocks(self, k: Self, v: impl Into<Option<Self>>, chosen: Self, with: SparseAttention) -> Self {
+        let (q, k, v, chosen) = (self.id, k.id, id_of(v), Some(chosen.id));
+        self.builder.push(Op::SparseAttention { q, k, v, pooled: None, chosen, with })
+    }
+
+    /// Attends to a window of `rows` and to any `pooled` ones; see [`SparseAttention`].
+    pub fn attend_pooled(self, rows: Self, pooled: Option<Self>, chosen: Option<Self>, with: SparseAttention) -> Self {
+        let (pooled, chosen) = (id_of(pooled), id_of(chosen));
+        self.builder.push(Op::SparseAttention { q: self.id, k: rows.id, v: None, pooled, chosen, with })
+    }
+
     /// See [`Op::Conv`].
     pub fn conv(self, taps: Weight) -> Self {
-        self.builder.push(Op::Conv { x: self.id, taps })
+        self.dilated_conv(taps, 1)
+    }
+
+    /// The same with a tap on every `dilation`-th token.
+    pub fn dilated_conv(self, taps: Weight, dilation: usize) -> Self {
+        self.builder.push(Op::Conv { x: self.id, taps, gap: dilation.saturating_sub(1) })
     }
 
     /// Queries the recurrent matrix; see [`DeltaRule`].
@@ -90,6 +160,22 @@ impl<'g> Value<'g> {
     /// See [`Op::Experts`].
     pub fn experts(self, rank: Self, weights: Self, with: Experts) -> Self {
         self.builder.push(Op::Experts { x: self.id, rank: rank.id, weights: weights.id, with })
+    }
+
+    pub(crate) fn builder(self) -> &'g Builder {
+        self.builder
+    }
+}
+
+fn id_of<'g>(value: impl Into<Option<Value<'g>>>) -> Option<Id> {
+    value.into().map(|value| value.id)
+}
+
+impl Add<f32> for Value<'_> {
+    type Output = Self;
+
+    fn add(self, amount: f32) -> Self {
+        self.builder.push(Op::Offset { x: self.id, amount })
     }
 }
 

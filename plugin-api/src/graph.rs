@@ -5,6 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Ngrams, Pooling, Selection, SparseAttention};
+
 /// The position of an op in [`Graph::ops`], standing for its result.
 pub type Id = usize;
 
@@ -61,16 +63,66 @@ pub enum Op {
     Add { a: Id, b: Id },
     /// `a ⊙ b`, with `b` spread as for [`Op::Add`].
     Mul { a: Id, b: Id },
-    /// Rotary position embedding.
-    Rope { x: Id, with: Rope },
+    /// Rotary position embedding, at the position `lag` before the token's.
+    Rope {
+        x: Id,
+        with: Rope,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        lag: usize,
+    },
     /// Causal attention over the sequence so far.
     Attention { q: Id, k: Id, v: Id, with: Attention },
-    /// A causal convolution of each channel with its row of `taps`. The last tap meets the current token.
-    Conv { x: Id, taps: Weight },
+    /// A causal convolution of each channel with its row of `taps`. The last tap meets the current token, and
+    /// `gap` tokens lie between two taps.
+    Conv {
+        x: Id,
+        taps: Weight,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        gap: usize,
+    },
     /// Linear attention by the gated delta rule.
     DeltaRule { q: Id, k: Id, v: Id, log_decay: Id, beta: Id, with: DeltaRule },
     /// The experts with the highest `rank` (the first of equals), applied to `x` and summed by their `weights`.
     Experts { x: Id, rank: Id, weights: Id, with: Experts },
+    /// `x + amount`.
+    Offset { x: Id, amount: f32 },
+    /// `x`, held between `low` and `high`.
+    Clamp { x: Id, low: f32, high: f32 },
+    /// Each run of `len` values, `count` times over.
+    Repeat { x: Id, count: usize, len: usize },
+    /// The sum of each `count` consecutive runs of `len` values.
+    Sum { x: Id, count: usize, len: usize },
+    /// A square of logits, row after row, as a matrix whose rows and columns each sum to about 1.
+    Sinkhorn { x: Id, with: Sinkhorn },
+    /// Cuts `x` into runs as long as a row of `weight`. Each run is multiplied with its equal share of the rows.
+    GroupedLinear { x: Id, weight: Weight },
+    /// One row for each block of tokens.
+    Pool { x: Id, scores: Option<Id>, with: Pooling },
+    /// The blocks of tokens that matter most to `q`. Without `weights`, one for each head, all are 1.
+    Select { q: Id, k: Id, weights: Option<Id>, with: Selection },
+    /// Causal attention to a few rows. `chosen` is an [`Op::Select`].
+    SparseAttention { q: Id, k: Id, v: Option<Id>, pooled: Option<Id>, chosen: Option<Id>, with: SparseAttention },
+    /// Some rows of `table`, one after another. The table stays in the file, however large it is.
+    LookUp { table: Weight, with: Ngrams },
+    /// How often the token's row of `table` holds each whole number below `count`.
+    Tally { table: Weight, count: usize },
+}
+
+fn is_zero(number: &usize) -> bool {
+    *number == 0
+}
+
+/// A softmax of each row, plus `epsilon`. Then columns and rows in turn, `2 · iterations − 1` times in all, are each
+/// divided by their sum plus `epsilon`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sinkhorn {
+    /// Rows in the square.
+    pub size: usize,
+    /// How often the columns are divided.
+    pub iterations: usize,
+    /// Keeps the divisions finite.
+    pub epsilon: f32,
 }
 
 /// A function of one value.
@@ -89,6 +141,12 @@ pub enum Function {
     Softplus,
     /// The hyperbolic tangent.
     Tanh,
+    /// `eˣ`.
+    Exp,
+    /// `|x|`.
+    Abs,
+    /// `√|x|`, with the sign of `x`.
+    Root,
 }
 
 /// Turns pairs of values in each head by angles that grow with the token's position.
@@ -137,7 +195,8 @@ pub struct Attention {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeltaRule {
-    /// Values in a head of `q`, `k` and `v`. `log_decay` and `beta` have one value for each value head.
+    /// Values in a head of `q`, `k` and `v`. `log_decay` and `beta` have one value for each value head; or
+    /// `log_decay` has `head_size` for each, one for each row of `S`.
     pub head_size: usize,
     /// Keeps the division of `q` and `k` finite.
     pub epsilon: f32,
@@ -208,14 +267,25 @@ impl Op {
     /// The results that it reads.
     pub fn inputs(&self) -> Vec<Id> {
         match *self {
-            Op::Embed { .. } | Op::Constant { .. } => vec![],
+            Op::Embed { .. } | Op::Constant { .. } | Op::LookUp { .. } | Op::Tally { .. } => vec![],
             Op::Linear { x, .. }
             | Op::RmsNorm { x, .. }
             | Op::Slice { x, .. }
             | Op::Apply { x, .. }
             | Op::Scale { x, .. }
             | Op::Rope { x, .. }
-            | Op::Conv { x, .. } => vec![x],
+            | Op::Conv { x, .. }
+            | Op::Offset { x, .. }
+            | Op::Clamp { x, .. }
+            | Op::Repeat { x, .. }
+            | Op::Sum { x, .. }
+            | Op::Sinkhorn { x, .. }
+            | Op::GroupedLinear { x, .. } => vec![x],
+            Op::Pool { x, scores, .. } => [x].into_iter().chain(scores).collect(),
+            Op::Select { q, k, weights, .. } => [q, k].into_iter().chain(weights).collect(),
+            Op::SparseAttention { q, k, v, pooled, chosen, .. } => {
+                [q, k].into_iter().chain(v).chain(pooled).chain(chosen).collect()
+            }
             Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
             Op::DeltaRule { q, k, v, log_decay, beta, .. } => vec![q, k, v, log_decay, beta],
@@ -227,7 +297,11 @@ impl Op {
     pub fn state(&self) -> Option<State> {
         match self {
             Op::Attention { with, .. } => Some(with.window.map_or(State::Rows, State::Ring)),
-            Op::Conv { .. } | Op::DeltaRule { .. } => Some(State::Fixed),
+            Op::SparseAttention { pooled: None, with, .. } => {
+                Some(with.attention.window.map_or(State::Rows, State::Ring))
+            }
+            Op::SparseAttention { .. } | Op::Select { .. } => Some(State::Rows),
+            Op::Conv { .. } | Op::DeltaRule { .. } | Op::Pool { .. } | Op::LookUp { .. } => Some(State::Fixed),
             _ => None,
         }
     }

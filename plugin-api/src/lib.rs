@@ -12,13 +12,21 @@ mod graph;
 mod header;
 mod import;
 mod rope;
+mod shared_moe;
+mod sparse;
+mod streams;
 
 pub use blocks::{Heads, Moe, Trunk};
 pub use builder::{Builder, Value};
 pub use dialect::{CallForm, Calls, Dialect, Encoding, Sampling, Tags, Thinking, Words};
-pub use graph::{Attention, DeltaRule, Experts, Function, Graph, Id, Mixing, Op, Pairing, Rope, State, Weight};
+pub use graph::{
+    Attention, DeltaRule, Experts, Function, Graph, Id, Mixing, Op, Pairing, Rope, Sinkhorn, State, Weight,
+};
 pub use header::{FromMeta, Header, Layer, Meta, TensorInfo};
 pub use import::{Checkpoint, Import, Pick, Source};
+pub use shared_moe::SharedMoe;
+pub use sparse::{Hash, Ngrams, Pooling, Selection, SparseAttention};
+pub use streams::{Connection, Streams};
 
 /// Why a file cannot be described, in words for the user.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

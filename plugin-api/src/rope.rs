@@ -8,7 +8,15 @@ use crate::{Header, Pairing, Result, Rope, refuse};
 impl Rope {
     /// The file's rotation for heads of this size, with linear or YaRN scaling and the divisors in `rope_freqs`.
     pub fn read(header: &Header, head_size: usize, pairing: Pairing) -> Result<Rope> {
-        let (pairs, base) = pairs_and_base(header, "", head_size)?;
+        Rope::with_base(header, head_size, pairing, header.get_or("rope.freq_base", 1e4)?)
+    }
+
+    /// The same with another base.
+    pub fn with_base(header: &Header, head_size: usize, pairing: Pairing, base: f32) -> Result<Rope> {
+        let ((pairs, _), base) = (pairs_and_base(header, "", head_size)?, f64::from(base));
+        if base <= 1.0 {
+            refuse!("RoPE cannot have the base {base}");
+        }
         let factor = header.get_or("rope.scaling.factor", header.get_or("rope.scale_linear", 0_f32)?)?;
         let factor = if factor > 0.0 { f64::from(factor) } else { 1.0 };
         let mut amplitude = header.get_or("rope.scaling.attn_factor", 1_f32)?;

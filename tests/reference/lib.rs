@@ -9,7 +9,7 @@ use hearth_models::{Model, Plugins};
 use serde::Deserialize;
 
 /// The fixtures: one for each architecture, and `mixtral`, which is `llama` with experts.
-pub const NAMES: [&str; 12] = [
+pub const NAMES: [&str; 15] = [
     "qwen35moe",
     "qwen35",
     "qwen3moe",
@@ -22,6 +22,9 @@ pub const NAMES: [&str; 12] = [
     "kolibri1",
     "lfm2moe",
     "gpt-oss",
+    "qwen4exp",
+    "glm5-next",
+    "deepseek4",
 ];
 
 /// What transformers computes in `f32`.

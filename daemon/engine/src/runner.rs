@@ -206,10 +206,11 @@ impl Runner {
     }
 
     fn host_bytes(&self, kind: Kind) -> usize {
-        self.first_layers.as_ref().map_or(0, |layers| match kind {
-            Kind::Page => layers.page_bytes(),
-            Kind::Block => layers.block_bytes(),
-        })
+        let layers = self.first_layers.as_ref();
+        match kind {
+            Kind::Page => layers.map_or(0, Segment::page_bytes),
+            Kind::Block => layers.map_or(0, Segment::block_bytes) + self.card().map_or(0, gpu::Model::host_block_bytes),
+        }
     }
 
     /// The size of saved state.

@@ -1,6 +1,7 @@
 //! Each architecture against transformers, on each set-up and however the tokens are cut into steps.
 
 mod large;
+mod layouts;
 mod limits;
 mod served;
 
@@ -37,6 +38,8 @@ set_ups! {
     emulated_with_some_experts: emulated(resident(40)), ["qwen35moe"];
     #[ignore = "slow"]
     emulated_with_windows: emulated(resident(50)), ["gemma4", "gpt-oss"];
+    #[ignore = "slow"]
+    emulated_with_sparse_attention: emulated(resident(50)), ["qwen4exp", "glm5-next", "deepseek4"];
     #[ignore = "slow"]
     emulated_with_all_experts: emulated(resident(100)), NAMES;
     #[ignore = "slow"]

@@ -127,7 +127,7 @@ fn attention(kernels: &mut Kernels) {
 }
 
 fn delta(kernels: &mut Kernels) {
-    let with = Delta { key_heads: 16, heads: 32, size: 128, epsilon: 1e-6 };
+    let with = Delta { key_heads: 16, heads: 32, size: 128, decays_by_key: false, epsilon: 1e-6 };
     let (x, mut state, mut out) = (random::values(256 * 8192, 1), Scratch::default(), Scratch::default());
     let inputs = |t: usize| [&x[t * 8192..], &x[t * 8192 + 2048..], &x[t * 8192 + 4096..], &[-0.1; 32], &[0.5; 32]];
     let state = state.take(hearth_cpu::delta_state_len(&with));

@@ -4,6 +4,8 @@
 //! stays in the first-level cache for a run of tokens. A single pass over it applies a token's update, answers its
 //! query, and recalls what the matrix holds for the next token's key.
 
+use std::f32::consts::LOG2_E;
+
 use hearth_quant::Delta;
 
 use crate::memory::{Grid, LINE, prefetch_far};
@@ -14,6 +16,9 @@ use crate::{Kernels, with_scratch};
 
 /// Tokens in a run.
 const RUN: usize = 16;
+/// Rows that are prepared for a token: its query and key at unit length and, where each key value has its own decay,
+/// those decays and the key times them.
+const UNITS: usize = 4;
 
 /// Values in a sequence's state, which starts at zero.
 pub fn delta_state_len(with: &Delta) -> usize {
@@ -36,14 +41,17 @@ impl Kernels {
         self.pool.run(with.heads, &|head| {
             // SAFETY: a head's state is its piece's alone.
             let state = unsafe { state.part(head, 0..head_len) }.as_chunks_mut().0;
-            with_scratch(2 * RUN * size, |units| {
+            with_scratch(UNITS * RUN * size, |units| {
                 for first in (0..inputs.len()).step_by(RUN) {
                     let mut outs: [&mut [f32]; RUN] = Default::default();
                     for (token, row) in (first..inputs.len()).zip(&mut outs) {
                         // SAFETY: and so are its columns.
                         *row = unsafe { out.part(token, head * size..(head + 1) * size) };
                     }
-                    dispatch!(level, V => advance::<V>(with, head, state, &inputs[first..], units, &mut outs));
+                    match with.decays_by_key {
+                        true => dispatch!(level, V => advance::<V, true>(with, head, state, &inputs[first..], units, &mut outs)),
+                        false => dispatch!(level, V => advance::<V, false>(with, head, state, &inputs[first..], units, &mut outs)),
+                    }
                 }
             });
         });
@@ -52,7 +60,7 @@ impl Kernels {
 
 /// Takes a run off the start of `inputs`.
 #[inline(always)]
-fn advance<V: Vector>(
+fn advance<V: Vector, const BY_KEY: bool>(
     with: &Delta,
     head: usize,
     state: &mut [Strip],
@@ -66,16 +74,23 @@ fn advance<V: Vector>(
         for (which, (x, length)) in [(q, (size as f32).sqrt().recip()), (k, 1.0)].into_iter().enumerate() {
             let x = &x[head % with.key_heads * size..][..size];
             let factor = V::splat(length / (dot::<V>(x, x) + with.epsilon).sqrt());
-            update!(V, _old in &mut units[(2 * t + which) * size..][..size], x in x => x.mul(factor));
+            update!(V, _old in &mut units[(UNITS * t + which) * size..][..size], x in x => x.mul(factor));
         }
-        decays[t] = log_decay[head].exp();
+        decays[t] = if BY_KEY { 1.0 } else { log_decay[head].exp() };
+        if BY_KEY {
+            let (key, rest) = units[(UNITS * t + 1) * size..].split_at_mut(size);
+            let (own, decayed) = rest[..2 * size].split_at_mut(size);
+            update!(V, _old in &mut *own, x in log_decay[head * size..] => x.mul(V::splat(LOG2_E)).exp2());
+            update!(V, _old in decayed, key in key, decay in own => key.mul(decay));
+        }
     }
-    let unit = |t: usize, which: usize| &units[(2 * t + which) * size..][..size];
+    let unit = |t: usize, which: usize| &units[(UNITS * t + which) * size..][..size];
+    let recalling = |t: usize| unit(t, if BY_KEY { 3 } else { 1 });
     for (index, panel) in state.chunks_exact_mut(size).enumerate() {
         for left in (0..WIDTH).step_by(2 * V::LANES) {
             let columns = [left, left + V::LANES];
             let mut known = [V::zero(); 2];
-            for (strip, &k) in panel.iter().zip(unit(0, 1)) {
+            for (strip, &k) in panel.iter().zip(recalling(0)) {
                 for half in 0..2 {
                     known[half] = V::load(&strip[columns[half]..]).fma(V::splat(k), known[half]);
                 }
@@ -95,8 +110,9 @@ fn advance<V: Vector>(
                         load_some::<V>(&v[places[half]..]).sub(known[half].mul(decay)).mul(V::splat(beta[head]));
                 }
                 known = [V::zero(); 2];
-                let (q, k, next) = (unit(t, 0), unit(t, 1), unit((t + 1).min(run.len() - 1), 1));
+                let (q, k, own, next) = (unit(t, 0), unit(t, 1), unit(t, 2), recalling((t + 1).min(run.len() - 1)));
                 for (i, strip) in panel[..size].iter_mut().enumerate() {
+                    let decay = if BY_KEY { V::splat(own[i]) } else { decay };
                     for half in 0..2 {
                         prefetch_far(strip.as_ptr().addr() + size * size_of::<Strip>() + half * LINE);
                         let value = V::splat(k[i]).fma(change[half], V::load(&strip[columns[half]..]).mul(decay));

@@ -13,7 +13,9 @@ mod panel;
 mod pool;
 mod product;
 mod rows;
+mod select;
 mod simd;
+mod sparse;
 
 use std::sync::Arc;
 
@@ -24,6 +26,8 @@ pub use experts::route;
 pub use host::{default_threads, describe};
 pub use memory::{Scratch, with_scratch};
 pub use pool::Pool;
+pub use rows::sinkhorn;
+pub use select::{KeyPage, Query};
 pub use simd::Level;
 
 /// The kernels that run on all threads of a pool, with their working memory. It grows to the largest call and is

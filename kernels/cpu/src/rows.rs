@@ -72,6 +72,9 @@ fn apply<V: Vector>(function: Function, row: &mut [f32]) {
         Function::Gelu => update!(V, x in row => logistic(x, x.mul(x).fma(V::splat(0.044715), one).mul(x), 1.595_769)),
         Function::QuickGelu => update!(V, x in row => logistic(x, x, 1.702)),
         Function::Tanh => update!(V, x in row => logistic(V::splat(2.0), x, 2.0).sub(one)),
+        Function::Exp => update!(V, x in row => x.mul(V::splat(LOG2_E)).exp2()),
+        Function::Abs => row.iter_mut().for_each(|x| *x = x.abs()),
+        Function::Root => row.iter_mut().for_each(|x| *x = x.abs().sqrt().copysign(*x)),
         // Models take it of a few values for each token.
         Function::Softplus => row.iter_mut().for_each(|x| *x = x.max(0.0) + (-x.abs()).exp().ln_1p()),
     }
@@ -99,6 +102,23 @@ impl Level {
     /// `factor · row`.
     pub fn scale(self, row: &mut [f32], factor: f32) {
         dispatch!(self, V => update!(V, x in row => x.mul(V::splat(factor))));
+    }
+
+    /// `row`, held between `low` and `high`.
+    pub fn clamp(self, row: &mut [f32], low: f32, high: f32) {
+        dispatch!(self, V => update!(V, x in row => V::splat(high).min(V::splat(low).max(x))));
+    }
+
+    /// Writes the sum of each `count` consecutive runs of `len` values to `out`.
+    pub fn sum_runs(self, row: &[f32], count: usize, len: usize, out: &mut [f32]) {
+        for (runs, out) in row.chunks(count * len).zip(out.chunks_mut(len)) {
+            if let [sum] = out {
+                *sum = runs.iter().sum();
+            } else {
+                out.copy_from_slice(&runs[..len]);
+                runs[len..].chunks(len).for_each(|run| self.add(out, run));
+            }
+        }
     }
 
     /// `row + other`. Where `other` is narrower, each of its values serves an equal run.
@@ -142,6 +162,23 @@ impl Level {
                 low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
             }
         });
+    }
+}
+
+/// Takes a softmax of each of a square's rows of `size`, and adds `epsilon`. Then divides columns and rows in turn by
+/// their sum plus `epsilon`, the columns `iterations` times and the rows once less.
+pub fn sinkhorn(square: &mut [f32], size: usize, iterations: usize, epsilon: f32) {
+    for row in square.chunks_mut(size) {
+        let top = row.iter().copied().fold(f32::MIN, f32::max);
+        let sum: f32 = row.iter().map(|x| (x - top).exp()).sum();
+        row.iter_mut().for_each(|x| *x = (*x - top).exp() / sum + epsilon);
+    }
+    for [apart, step] in [[1, size], [size, 1]].into_iter().cycle().take(2 * iterations - 1) {
+        for line in 0..size {
+            let places = (0..size).map(|i| line * apart + i * step);
+            let sum = places.clone().map(|at| square[at]).sum::<f32>() + epsilon;
+            places.for_each(|at| square[at] /= sum);
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-// The gated delta rule, token by token: for steps of a few tokens, where latency is all.
+// The gated delta rule, token by token: for steps of a few tokens, where latency is all. With a decay for
+// each key value it serves reading too, since the chunks of delta_chunks.cuh need one decay for a head.
 //
 // A sequence's state lies in its block as f32 [head][value][key]. The values of a head do not interact, so a block
 // takes 32 of them, and eight lanes share two. The grid is (32 values of a head, part).
@@ -11,6 +12,7 @@ struct DeltaShape {
     int size, heads, key_heads;
     int q_stride, k_stride, v_stride, decay_stride, beta_stride;
     float epsilon;
+    bool decays_by_key;
 };
 
 // The first token's rows. `out` has rows of heads · size values.
@@ -41,10 +43,19 @@ template <DeltaShape S> DEVICE void fetch_inputs(DeltaInputs<S.size>* to, const 
     if (const u32 i = threadIdx.x - 3 * WARP; i < len) {
         const float log_decay = rows.log_decay[(row + i) * S.decay_stride + head];
         to[i].beta = rows.beta[(row + i) * S.beta_stride + head];
-        to[i].decay = fast_exp(log_decay);
+        to[i].decay = S.decays_by_key ? 1.f : fast_exp(log_decay);
     }
     copy_wait();
     __syncthreads();
+}
+
+// Brings the decays of `len` tokens' key values to shared memory, without a barrier.
+template <DeltaShape S, int MOST> DEVICE void fetch_decays(float (*to)[S.size], const DeltaRows& rows, u64 row, int len) {
+    if (threadIdx.x >= S.size) return;
+    const float* from = rows.log_decay + blockIdx.x / (S.size / 32) * S.size + threadIdx.x;
+    float logs[MOST];
+    UNROLL for (int i = 0; i < MOST; i++) logs[i] = from[(row + min(i, len - 1)) * S.decay_stride];
+    UNROLL for (int i = 0; i < MOST; i++) to[i][threadIdx.x] = fast_exp(logs[i]);
 }
 
 // Advances this lane's keys of two values by one token, and gives the two outputs.
@@ -80,6 +91,7 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
     constexpr int OWN = S.size / 32, AT_ONCE = 8;
     static_assert(S.size % 32 == 0 && S.size <= 128);
     __shared__ DeltaInputs<S.size> inputs[AT_ONCE];
+    __shared__ __align__(16) float decays[AT_ONCE][S.size];
     dependent_release();
     const Part part = parts[blockIdx.y];
     if (part.len == 0) return dependent_wait();
@@ -93,7 +105,15 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
         const u64 row = part.first_row + token;
         if (token % AT_ONCE == 0) {
             if (token > 0) __syncthreads();
-            fetch_inputs<S>(inputs, rows, row, min(AT_ONCE, part.len - token));
+            const int len = min(AT_ONCE, part.len - token);
+            if constexpr (S.decays_by_key) fetch_decays<S, AT_ONCE>(decays, rows, row, len);
+            fetch_inputs<S>(inputs, rows, row, len);
+        }
+        if constexpr (S.decays_by_key) {
+            UNROLL for (int i = 0; i < OWN; i++) {
+                const Floats<4> decay = load_floats<4>(decays[token % AT_ONCE] + 32 * i + threadIdx.x % 8 * 4);
+                UNROLL for (int e = 0; e < 8; e++) state[e / 4][i][e % 4] *= decay[e % 4];
+            }
         }
         const Floats<2> out = advance<S>(state, inputs[token % AT_ONCE]);
         if (threadIdx.x % 8 == 0) store_floats(rows.out + row * S.heads * S.size + value, out);

@@ -1,7 +1,7 @@
 // The functions of one value, as `hearth_quant::Function` defines them.
 #pragma once
 
-enum class Function { Sigmoid, Silu, Gelu, QuickGelu, Softplus, Tanh };
+enum class Function { Sigmoid, Silu, Gelu, QuickGelu, Softplus, Tanh, Exp, Abs, Root };
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp(-x)); }
 
@@ -11,6 +11,9 @@ template <Function F> DEVICE float apply(float x) {
     else if constexpr (F == Function::Gelu) return x * sigmoid(1.5957691216f * x * fmaf(0.044715f * x, x, 1.f));
     else if constexpr (F == Function::QuickGelu) return x * sigmoid(1.702f * x);
     else if constexpr (F == Function::Softplus) return fmaxf(x, 0.f) + log1pf(fast_exp(-fabsf(x)));
+    else if constexpr (F == Function::Exp) return fast_exp(x);
+    else if constexpr (F == Function::Abs) return fabsf(x);
+    else if constexpr (F == Function::Root) return copysignf(sqrtf(fabsf(x)), x);
     else return tanhf(x);
 }
 

@@ -18,15 +18,19 @@ DEVICE void for_own_results(const Weights<T, W, ROWS, COLS, 4>& weights, int n, 
 
 // `end(token, column, Floats<N>)` stores the results. A tile's spare places repeat the last token, which so may come
 // more than once: with no branch between the calls, what they load can be under way together.
-template <Tile T, class W, int ROWS, int COLS, class End>
+//
+// With GROUPS, that many such matrices follow each other, and each meets its own COLS values of a token's row.
+template <Tile T, class W, int ROWS, int COLS, int GROUPS, class End>
 DEVICE void gemm(const u8* matrix, const u16* rows, int tokens, End end) {
     const int first = (blockIdx.z * gridDim.x + blockIdx.x) * T.tokens;
     if (first >= tokens) return;
     auto token_of = [&](int i) { return min(first + i, tokens - 1); };
-    Activations<T, COLS> x(dynamic_shared(), rows, token_of);
-    Weights<T, W, ROWS, COLS, 4> weights(dynamic_shared() + x.BYTES, matrix, blockIdx.y);
+    const u32 tiles = ceil_div(ROWS, 4 * T.quads()), group = GROUPS == 1 ? 0 : blockIdx.y / tiles;
+    Activations<T, COLS> x(dynamic_shared(), rows, [&](int i) { return token_of(i) * GROUPS + group; });
+    matrix += (u64)group * ROWS * W::bytes(COLS);
+    Weights<T, W, ROWS, COLS, 4> weights(dynamic_shared() + x.BYTES, matrix, blockIdx.y - group * tiles);
     if (!multiply(x, weights)) return;
     for_own_tokens<T>([&](int i, int n, int e) {
-        for_own_results(weights, n, e, [&](int column, auto results) { end(token_of(i), column, results); });
+        for_own_results(weights, n, e, [&](int column, auto results) { end(token_of(i), group * ROWS + column, results); });
     });
 }

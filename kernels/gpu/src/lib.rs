@@ -24,6 +24,8 @@ pub mod mail;
 pub mod matvec;
 mod memory;
 mod ring;
+mod select;
+mod sparse;
 mod step;
 mod stream;
 pub mod tile;
@@ -41,6 +43,8 @@ pub use info::{Capabilities, Info, Memory, Resources};
 pub use launcher::{Columns, Epilogue, Kernels, Parts};
 pub use memory::{Buffer, HostBuffer, Registration};
 pub use ring::Kept;
+pub use select::{Select, SelectInputs, SelectShape};
+pub use sparse::{Sparse, SparseInputs, SparseShape};
 pub use step::{PAGE, Part, Token};
 pub use stream::{Arg, Event, Graph, Launch, Stream};
 

@@ -7,6 +7,7 @@ mod matrix;
 mod ops;
 pub mod random;
 pub mod reference;
+pub mod sparse;
 pub mod tables;
 
 pub use codec::encode_q8_0;

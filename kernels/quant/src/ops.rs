@@ -15,11 +15,27 @@ pub enum Function {
     Softplus,
     /// The hyperbolic tangent.
     Tanh,
+    /// `eˣ`.
+    Exp,
+    /// `|x|`.
+    Abs,
+    /// `√|x|`, with the sign of `x`.
+    Root,
 }
 
 impl Function {
     /// Every function.
-    pub const ALL: [Function; 6] = [Self::Sigmoid, Self::Silu, Self::Gelu, Self::QuickGelu, Self::Softplus, Self::Tanh];
+    pub const ALL: [Function; 9] = [
+        Self::Sigmoid,
+        Self::Silu,
+        Self::Gelu,
+        Self::QuickGelu,
+        Self::Softplus,
+        Self::Tanh,
+        Self::Exp,
+        Self::Abs,
+        Self::Root,
+    ];
 
     /// Its value at `x`.
     pub fn of(self, x: f32) -> f32 {
@@ -31,6 +47,9 @@ impl Function {
             Self::QuickGelu => x / (1.0 + (-1.702 * x).exp()),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
             Self::Tanh => x.tanh(),
+            Self::Exp => x.exp(),
+            Self::Abs => x.abs(),
+            Self::Root => x.abs().sqrt().copysign(x),
         }) as f32
     }
 }
@@ -108,6 +127,8 @@ pub struct Delta {
     pub heads: usize,
     /// Values in a head.
     pub size: usize,
+    /// Whether `log_decay` has a value for each of a head's key values, instead of one.
+    pub decays_by_key: bool,
     /// Keeps the normalization of `q` and `k` finite.
     pub epsilon: f32,
 }

@@ -55,7 +55,7 @@ impl fmt::Display for Check {
     }
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
@@ -127,9 +127,9 @@ pub fn delta_rule(with: &Delta, state: &mut [f32], [q, k, v, log_decay, beta]: [
             x.iter().map(|&x| f64::from(x) / root).collect::<Vec<_>>()
         });
         let state = &mut state[head * size * size..][..size * size];
-        let decay = f64::from(log_decay[index]).exp();
+        let decay = |i| f64::from(log_decay[if with.decays_by_key { index * size + i } else { index }]).exp();
         for j in 0..size {
-            let column: Vec<_> = (0..size).map(|i| f64::from(state[i * size + j]) * decay).collect();
+            let column: Vec<_> = (0..size).map(|i| f64::from(state[i * size + j]) * decay(i)).collect();
             let known: f64 = column.iter().zip(&k).map(|(s, k)| s * k).sum();
             let change = f64::from(beta[index]) * (f64::from(v[j]) - known);
             (0..size).for_each(|i| state[i * size + j] = (column[i] + k[i] * change) as f32);

@@ -15,7 +15,7 @@ impl Family for Lfm {
 
     fn graph(header: &Header) -> Result<Graph> {
         // In spite of its name, this is the last norm.
-        let (trunk, moe) = (Trunk::with_norm(header, "token_embd_norm")?, Moe::require(header)?);
+        let (trunk, moe) = (Trunk::with_norm(header, "token_embd_norm", 1)?, Moe::require(header)?);
         let (width, count) = (trunk.width, header.size("attention.head_count")?);
         let size = header.size_or("attention.key_length", width / count)?;
         let (rope, taps) = (Rope::read(header, size, Pairing::Halves)?, header.size("shortconv.l_cache")?);

@@ -1,7 +1,7 @@
 //! The gated delta net (Yang, Kautz and Hatamizadeh, 2024): a recurrent layer in the place of attention.
 
 use hearth_plugin::Function::{Sigmoid, Silu, Softplus};
-use hearth_plugin::{Builder, DeltaRule, Header, Layer, Result, Trunk, Value, refuse};
+use hearth_plugin::{Builder, DeltaRule, Function, Header, Layer, Result, Trunk, Value, refuse};
 
 pub struct DeltaNet {
     /// For each layer, whether it has one.
@@ -10,10 +10,12 @@ pub struct DeltaNet {
     value_heads: usize,
     head_size: usize,
     taps: usize,
+    /// The function on the gate of its result.
+    gating: Function,
 }
 
 impl DeltaNet {
-    pub fn read(header: &Header, layers: usize) -> Result<DeltaNet> {
+    pub fn read(header: &Header, layers: usize, gating: Function) -> Result<DeltaNet> {
         let interval = header.size_or("full_attention_interval", 4)?;
         let regular = (1..=layers).map(|number| number % interval != 0).collect();
         let in_layer: Vec<bool> = header.get_or("attention.recurrent_layers", regular)?;
@@ -26,6 +28,7 @@ impl DeltaNet {
             value_heads: header.size("ssm.time_step_rank")?,
             head_size: header.size("ssm.state_size")?,
             taps: header.size("ssm.conv_kernel")?,
+            gating,
         })
     }
 
@@ -47,7 +50,8 @@ impl DeltaNet {
         let qkv = qkv.conv(layer.weight("ssm_conv1d", [self.taps, channels])?).apply(Silu);
         let [q, k, v] = [0..keys, keys..2 * keys, 2 * keys..channels].map(|part| qkv.slice(part, channels));
         let recalled = q.delta_rule(k, v, log_decay, beta, DeltaRule { head_size, epsilon });
-        let gated = recalled.rms_norm(head_size, layer.weight("ssm_norm", [head_size])?, epsilon) * gate.apply(Silu);
+        let gated =
+            recalled.rms_norm(head_size, layer.weight("ssm_norm", [head_size])?, epsilon) * gate.apply(self.gating);
         layer.linear("ssm_out", gated, [values, width])
     }
 }

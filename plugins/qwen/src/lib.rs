@@ -1,11 +1,20 @@
 //! Qwen3, and the hybrids from Qwen3.5 on, in which most layers are gated delta nets. Both come dense or with experts.
+//! Qwen4 (and Qwen3.8-Flash-Next) adds several residual streams, sparse attention and an n-gram memory.
 
 mod delta_net;
 mod dialect;
+mod indexer;
+mod ngrams;
+mod streams;
 
 use delta_net::DeltaNet;
-use hearth_plugin::Function::Sigmoid;
-use hearth_plugin::{Builder, Dialect, Family, Graph, Header, Heads, Layer, Moe, Pairing, Result, Rope, Trunk, Value};
+use hearth_plugin::Function::{Sigmoid, Silu};
+use hearth_plugin::{
+    Builder, Dialect, Family, Graph, Header, Heads, Layer, Moe, Pairing, Result, Rope, SparseAttention, Trunk, Value,
+};
+use indexer::Indexer;
+use ngrams::Memory;
+use streams::Streams;
 
 hearth_plugin::export!(Qwen);
 
@@ -15,6 +24,9 @@ struct Qwen {
     rope: Rope,
     /// Only in the hybrids, which also gate their attention.
     delta_net: Option<DeltaNet>,
+    /// These only in Qwen4.
+    streams: Option<Streams>,
+    indexer: Option<Indexer>,
     moe: Option<Moe>,
     /// Values inside the dense block: the only one, or the expert that all tokens share. 0 where there is none.
     hidden: usize,
@@ -22,25 +34,16 @@ struct Qwen {
 
 impl Family for Qwen {
     const NAME: &str = "qwen";
-    const ARCHITECTURES: &[&str] = &["qwen35moe", "qwen35", "qwen3moe", "qwen3"];
+    const ARCHITECTURES: &[&str] = &["qwen4exp", "qwen35moe", "qwen35", "qwen3moe", "qwen3"];
 
     fn graph(header: &Header) -> Result<Graph> {
         let model = Qwen::read(header)?;
-        let trunk = &model.trunk;
-        let ffn_norm = if model.delta_net.is_some() { "post_attention_norm" } else { "ffn_norm" };
-
         let g = Builder::default();
-        let mut x = g.embed(trunk.embedding.clone());
-        for index in 0..trunk.layers {
-            let layer = header.layer(index);
-            let normed = trunk.norm(&layer, "attn_norm", x)?;
-            x = x + match &model.delta_net {
-                Some(net) if net.in_layer[index] => net.apply(&g, trunk, &layer, normed)?,
-                _ => model.attention(&layer, normed)?,
-            };
-            x = x + model.feed_forward(&layer, trunk.norm(&layer, ffn_norm, x)?)?;
-        }
-        Ok(g.finish(trunk.logits(x), trunk.context, trunk.draft_tensors.clone()))
+        let logits = match &model.streams {
+            Some(streams) => model.on_streams(&g, header, streams)?,
+            None => model.on_residual(&g, header)?,
+        };
+        Ok(g.finish(logits, model.trunk.context, model.trunk.draft_tensors.clone()))
     }
 
     fn dialect(header: &Header) -> Dialect {
@@ -50,13 +53,21 @@ impl Family for Qwen {
 
 impl Qwen {
     fn read(header: &Header) -> Result<Qwen> {
-        let (trunk, heads, moe) = (Trunk::read(header)?, Heads::read(header)?, Moe::read(header)?);
-        let hybrid = header.architecture().starts_with("qwen35");
+        let streams = (header.architecture() == "qwen4exp").then(|| Streams::read(header)).transpose()?;
+        let (trunk, gating) = match &streams {
+            Some(streams) => (Trunk::with_norm(header, "output_hc_norm", streams.count)?, Sigmoid),
+            None => (Trunk::read(header)?, Silu),
+        };
+        let (heads, moe) = (Heads::read(header)?, Moe::read(header)?);
+        let hybrid = streams.is_some() || header.architecture().starts_with("qwen35");
+        let indexed = header.optional::<usize>("attention.indexer.top_k")?.is_some();
         Ok(Qwen {
             heads,
             // The hybrids give each pair one of an image's three axes. In text, all three are the token's position.
             rope: Rope::read(header, heads.size, Pairing::Halves)?,
-            delta_net: hybrid.then(|| DeltaNet::read(header, trunk.layers)).transpose()?,
+            delta_net: hybrid.then(|| DeltaNet::read(header, trunk.layers, gating)).transpose()?,
+            streams,
+            indexer: indexed.then(|| Indexer::read(header)).transpose()?,
             moe,
             hidden: match moe {
                 Some(_) if hybrid => header.size("expert_shared_feed_forward_length")?,
@@ -67,13 +78,49 @@ impl Qwen {
         })
     }
 
+    fn on_residual<'g>(&self, g: &'g Builder, header: &Header) -> Result<Value<'g>> {
+        let trunk = &self.trunk;
+        let ffn_norm = if self.delta_net.is_some() { "post_attention_norm" } else { "ffn_norm" };
+        let mut x = g.embed(trunk.embedding.clone());
+        for index in 0..trunk.layers {
+            let layer = header.layer(index);
+            x = x + self.mixer(g, &layer, index, trunk.norm(&layer, "attn_norm", x)?)?;
+            x = x + self.feed_forward(&layer, trunk.norm(&layer, ffn_norm, x)?)?;
+        }
+        Ok(trunk.logits(x))
+    }
+
+    fn on_streams<'g>(&self, g: &'g Builder, header: &Header, streams: &Streams) -> Result<Value<'g>> {
+        let (trunk, memory) = (&self.trunk, Memory::read(header)?);
+        let mut x = g.embed(trunk.embedding.clone()).repeat(streams.count, trunk.width);
+        for index in 0..trunk.layers {
+            let layer = header.layer(index);
+            if let Some(memory) = memory.as_ref().filter(|memory| memory.layers.contains(&index)) {
+                x = memory.apply(g, trunk, &layer, x, streams.count)?;
+            }
+            x = streams.around(trunk, &layer, "hc_attn", x, |x| self.mixer(g, &layer, index, x))?;
+            x = streams.around(trunk, &layer, "hc_ffn", x, |x| self.feed_forward(&layer, x))?;
+        }
+        streams.logits(header, trunk, x)
+    }
+
+    fn mixer<'g>(&self, g: &'g Builder, layer: &Layer, index: usize, x: Value<'g>) -> Result<Value<'g>> {
+        match &self.delta_net {
+            Some(net) if net.in_layer[index] => net.apply(g, &self.trunk, layer, x),
+            _ => self.attention(layer, x),
+        }
+    }
+
     fn attention<'g>(&self, layer: &Layer, x: Value<'g>) -> Result<Value<'g>> {
         let (width, inner, size) = (self.trunk.width, self.heads.width(), self.heads.size);
         let place = |x: Value<'g>, norm| -> Result<_> {
             Ok(x.rms_norm(size, layer.weight(norm, [size])?, self.trunk.epsilon).rope(self.rope.clone()))
         };
         let attend = |q, k, v| -> Result<_> {
-            Ok(place(q, "attn_q_norm")?.attend(place(k, "attn_k_norm")?, v, self.heads.attention()))
+            let (q, k, attention) = (place(q, "attn_q_norm")?, place(k, "attn_k_norm")?, self.heads.attention());
+            let Some(indexer) = &self.indexer else { return Ok(q.attend(k, v, attention)) };
+            let with = SparseAttention { attention, span: indexer.selection.span };
+            Ok(q.attend_blocks(k, v, indexer.choose(&self.trunk, layer, x)?, with))
         };
         let mixed = if self.delta_net.is_some() {
             // Each head's query is followed by its gate.

@@ -7,7 +7,7 @@ import gguf
 from gguf import GGMLQuantizationType as T
 from synth import Model, Tensor, add_tokenizer, in_layer, matrix, norm
 
-from . import add_settings
+from . import add_settings, swiglu
 
 LAYERS, DENSE_LAYERS, WIDTH, VOCAB, HIDDEN, EXPERTS, EXPERT_WIDTH = 49, 2, 2048, 150_144, 6144, 256, 512
 
@@ -29,11 +29,6 @@ MIXES = {
 SHARED = spread({42: T.IQ4_XS}, 12, T.Q5_K, T.Q8_0)
 
 
-def swiglu(suffix: str, hidden: int, up: T, down: T, gain: float, *count: int) -> list[Tensor]:
-    widening = [matrix(f"ffn_{name}{suffix}", (*count, hidden, WIDTH), up) for name in ["gate", "up"]]
-    return [*widening, matrix(f"ffn_down{suffix}", (*count, WIDTH, hidden), down, gain)]
-
-
 def block(layer: int, mix: str) -> list[Tensor]:
     kind = T.Q5_K if layer in (19, 26, 35, 39, 43, 45, 46) else T.Q8_0
     attention = [
@@ -45,13 +40,13 @@ def block(layer: int, mix: str) -> list[Tensor]:
         ("attn_sinks.weight", (32,), T.F32, 2.0, 1.0),
     ]
     if layer < DENSE_LAYERS:
-        return attention + swiglu("", HIDDEN, T.Q8_0, T.Q8_0, 0.3)
+        return attention + swiglu("", WIDTH, HIDDEN, T.Q8_0, T.Q8_0, 0.3)
     up, down = (kinds[layer] for kinds in MIXES[mix])
     return [
         *attention,
         matrix("ffn_gate_inp", (EXPERTS, WIDTH), T.BF16),
-        *swiglu("_exps", EXPERT_WIDTH, up, down, 0.5, EXPERTS),
-        *swiglu("_shexp", 2 * EXPERT_WIDTH, SHARED[layer], SHARED[layer], 0.15),
+        *swiglu("_exps", WIDTH, EXPERT_WIDTH, up, down, 0.5, EXPERTS),
+        *swiglu("_shexp", WIDTH, 2 * EXPERT_WIDTH, SHARED[layer], SHARED[layer], 0.15),
     ]
 
 

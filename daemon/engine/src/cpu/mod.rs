@@ -1,6 +1,7 @@
 //! Runs a plan on the CPU. The arithmetic is `hearth_cpu`'s; here are the buffers, the state's layout and the order.
 
 mod rows;
+mod sparse;
 mod steps;
 
 use std::ops::Range;
@@ -19,8 +20,8 @@ pub struct Segment {
     plan: Plan,
     /// Each buffer's offset and the size of all, in values per token.
     layout: (Vec<usize>, usize),
-    /// Each step's bytes in a page, or for steps other than full attention in the block.
-    state: Vec<Range<usize>>,
+    /// Each step's bytes in a page and in the block.
+    state: Vec<[Range<usize>; 2]>,
     page_bytes: usize,
     block_bytes: usize,
     buffers: Scratch,
@@ -42,23 +43,28 @@ struct Work {
 impl Segment {
     /// Lays out the plan's buffers and state.
     pub fn new(mut plan: Plan, pool: Arc<Pool>) -> Segment {
-        let (mut page_bytes, mut block_bytes, mut state) = (0, 0, vec![]);
+        let (mut totals, mut state) = ([0; 2], vec![]);
         for step in &mut plan.steps {
-            let (total, bytes) = match step {
-                Step::Attention(step) => {
-                    let total = if step.window.is_some() { &mut block_bytes } else { &mut page_bytes };
-                    (total, hearth_cpu::page_bytes(&step.heads(), step.window.map_or(PAGE, hearth_cpu::ring_tokens)))
-                }
-                Step::DeltaRule(step) => (&mut block_bytes, 4 * hearth_cpu::delta_state_len(&step.shape())),
+            let bytes = match step {
+                Step::Attention(step) => match step.window {
+                    Some(window) => [0, hearth_cpu::page_bytes(&step.heads(), hearth_cpu::ring_tokens(window))],
+                    None => [hearth_cpu::page_bytes(&step.heads(), PAGE), 0],
+                },
+                Step::DeltaRule(step) => [0, 4 * hearth_cpu::delta_state_len(&step.shape())],
                 Step::Conv(step) => {
                     step.taps = by_age(&step.taps, step.x.width);
-                    (&mut block_bytes, 4 * (step.taps.len() - step.x.width))
+                    [0, 4 * (step.taps.len() - step.x.width)]
                 }
-                _ => (&mut block_bytes, 0),
+                Step::Pool(step) => [0, step.ring_bytes()],
+                Step::Select(step) => [2 * step.page().halves(), 0],
+                Step::Sparse(step) => step.state_bytes(),
+                Step::Lookup { lookup, .. } => [0, lookup.history_bytes()],
+                Step::Store { .. } | Step::Products { .. } | Step::Experts(_) => [0, 0],
             };
-            state.push(*total..*total + bytes);
-            *total += bytes.next_multiple_of(64);
+            state.push([0, 1].map(|kind| totals[kind]..totals[kind] + bytes[kind]));
+            totals = [0, 1].map(|kind| totals[kind] + bytes[kind].next_multiple_of(64));
         }
+        let [page_bytes, block_bytes] = totals;
         let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
         let (layout, turns) = (plan.layout(), Turns::new(&plan));
         Segment {
@@ -97,7 +103,7 @@ impl Segment {
             let rows =
                 Rows { level: work.pool.level(), tokens, offsets, widths: &plan.widths, rest, turns: &self.turns };
             let started = Instant::now();
-            work.run(step, &rows, parts, state.clone(), outs);
+            work.run(step, &rows, parts, state, outs);
             self.timings.iter_mut().for_each(|timings| timings.push((step.cost(), started.elapsed().as_secs_f64())));
         }
         &buffers[place(plan.output)]

@@ -89,16 +89,34 @@ impl<'a> Rows<'a> {
                     Binary::Mul => level.mul(out, b),
                 });
             }
-            Term::Rope { x, head_size, pairing, frequencies, amplitude } => {
+            Term::Offset { x, amount } => {
                 self.evaluate(x, token, result, out);
-                let turns = self.turns.get(frequencies, *amplitude, token);
+                level.add(out, &[*amount]);
+            }
+            Term::Clamp { x, low, high } => {
+                self.evaluate(x, token, result, out);
+                level.clamp(out, *low, *high);
+            }
+            Term::Repeat { x, count, len } => self.lend(x, token, result, |row| {
+                for (index, to) in out.chunks_mut(*len).enumerate() {
+                    to.copy_from_slice(&row[index / count * len..][..*len]);
+                }
+            }),
+            Term::Sum { x, count, len } => self.lend(x, token, result, |row| level.sum_runs(row, *count, *len, out)),
+            Term::Sinkhorn { x, with } => {
+                self.evaluate(x, token, result, out);
+                hearth_cpu::sinkhorn(out, with.size, with.iterations, with.epsilon);
+            }
+            Term::Rope { x, head_size, pairing, frequencies, amplitude, lag } => {
+                self.evaluate(x, token, result, out);
+                let turns = self.turns.get(frequencies, (amplitude.to_bits(), *lag), token);
                 level.rotate(out, *head_size, turns, *pairing == Pairing::Neighbours);
             }
         }
     }
 
     /// Shows `work` an expression's row, without a copy where it is already in memory.
-    fn lend(&self, expr: &Expr, token: usize, result: &[f32], work: impl FnOnce(&[f32])) {
+    pub fn lend(&self, expr: &Expr, token: usize, result: &[f32], work: impl FnOnce(&[f32])) {
         match &expr.term {
             &Term::Load { buffer, start } => work(self.view(View { buffer, start, width: expr.width }, token)),
             Term::Result => work(result),
@@ -114,9 +132,12 @@ impl<'a> Rows<'a> {
 /// The cosines and sines for the tokens of a step, which all layers with the same rotation share.
 pub struct Turns(Vec<Table>);
 
+/// The bits of a rotation's amplitude, and its lag.
+type Variant = (u32, usize);
+
 struct Table {
     frequencies: Vector,
-    amplitude: f32,
+    variant: Variant,
     rows: Vec<f32>,
 }
 
@@ -125,10 +146,11 @@ impl Turns {
         let (mut turns, mut exprs) = (Turns(vec![]), plan.steps.iter().flat_map(Step::exprs).collect::<Vec<_>>());
         while let Some(expr) = exprs.pop() {
             exprs.extend(expr.operands());
-            if let Term::Rope { frequencies, amplitude, .. } = &expr.term
-                && turns.find(frequencies, *amplitude).is_none()
+            if let Term::Rope { frequencies, amplitude, lag, .. } = &expr.term
+                && let variant = (amplitude.to_bits(), *lag)
+                && turns.find(frequencies, variant).is_none()
             {
-                turns.0.push(Table { frequencies: frequencies.clone(), amplitude: *amplitude, rows: vec![] });
+                turns.0.push(Table { frequencies: frequencies.clone(), variant, rows: vec![] });
             }
         }
         turns
@@ -136,27 +158,25 @@ impl Turns {
 
     pub fn fill(&mut self, pool: &Pool, parts: &[Part]) {
         let positions: Vec<_> = parts.iter().flat_map(|part| part.start..part.start + part.tokens.len()).collect();
-        for Table { frequencies, amplitude, rows } in &mut self.0 {
-            let pairs = frequencies.len();
+        for Table { frequencies, variant, rows } in &mut self.0 {
+            let (pairs, amplitude, lag) = (frequencies.len(), f32::from_bits(variant.0), variant.1 as f32);
             rows.resize(positions.len() * 2 * pairs, 0.0);
             pool.rows(rows, 2 * pairs, &|token, row| {
                 for (pair, frequency) in frequencies.iter().enumerate() {
-                    let (sin, cos) = (positions[token] as f32 * frequency).sin_cos();
-                    (row[pair], row[pairs + pair]) = (cos * *amplitude, sin * *amplitude);
+                    let (sin, cos) = ((positions[token] as f32 - lag) * frequency).sin_cos();
+                    (row[pair], row[pairs + pair]) = (cos * amplitude, sin * amplitude);
                 }
             });
         }
     }
 
-    fn find(&self, frequencies: &[f32], amplitude: f32) -> Option<&Table> {
+    fn find(&self, frequencies: &[f32], variant: Variant) -> Option<&Table> {
         let bits = bytemuck::cast_slice::<f32, u32>;
-        self.0
-            .iter()
-            .find(|it| it.amplitude.to_bits() == amplitude.to_bits() && bits(&it.frequencies) == bits(frequencies))
+        self.0.iter().find(|it| it.variant == variant && bits(&it.frequencies) == bits(frequencies))
     }
 
-    fn get(&self, frequencies: &[f32], amplitude: f32, token: usize) -> &[f32] {
-        let table = self.find(frequencies, amplitude).expect("each of the plan's rotations has a table");
+    fn get(&self, frequencies: &[f32], variant: Variant, token: usize) -> &[f32] {
+        let table = self.find(frequencies, variant).expect("each of the plan's rotations has a table");
         &table.rows[token * 2 * frequencies.len()..][..2 * frequencies.len()]
     }
 }

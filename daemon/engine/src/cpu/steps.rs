@@ -11,28 +11,37 @@ use crate::plan::{Attention, Conv, DeltaRule, Experts, Step};
 use crate::state::{PAGE, Part};
 
 impl Work {
-    /// `state` is the step's bytes in a region, and `outs` are the buffers that it writes.
+    /// `state` is the step's bytes in a page and in the block, and `outs` are the buffers that it writes.
     pub fn run(
         &mut self,
         step: &Step,
         rows: &Rows,
         parts: &mut [Part],
-        state: Range<usize>,
+        state @ [_, block]: &[Range<usize>; 2],
         mut outs: Vec<&mut [f32]>,
     ) {
         match step {
             Step::Store { value, .. } => rows.store(&self.pool, value, outs[0]),
             Step::Products { x, products } => {
-                let x = rows.all(&self.pool, x, &mut self.inputs[0]);
+                let (groups, x) = (x.width / products[0].0.cols, rows.all(&self.pool, x, &mut self.inputs[0]));
                 let targets = products.iter().zip(&mut outs).map(|((matrix, _), out)| (matrix, &mut **out));
-                self.kernels.products(x, targets.collect());
+                self.kernels.grouped_products(x, groups, targets.collect());
                 products.iter().zip(outs).for_each(|((_, end), out)| rows.finish(&self.pool, end, out));
             }
             Step::Attention(step) => self.attention(step, rows, parts, state, outs[0]),
+            Step::Pool(step) => self.pool_blocks(step, rows, parts, block, outs[0]),
+            Step::Select(step) => self.select(step, rows, parts, &state[0], outs[0]),
+            Step::Sparse(step) => self.sparse(step, rows, parts, state, outs[0]),
+            Step::Lookup { lookup, .. } => {
+                for (tokens, part) in placed(parts) {
+                    let (ids, start, out) = (part.tokens, part.start, cut(outs[0], &tokens, lookup.width()));
+                    lookup.fill(&self.pool, ids, start, fixed(part, block), out);
+                }
+            }
             Step::Conv(step) => {
                 for (tokens, part) in placed(parts) {
                     let out = cut(outs[0], &tokens, step.end.value.width);
-                    self.conv(step, rows, tokens, fixed(part, &state), out);
+                    self.conv(step, rows, tokens, fixed(part, block), out);
                 }
             }
             Step::DeltaRule(step) => {
@@ -40,21 +49,28 @@ impl Work {
                     let views = [step.q, step.k, step.v, step.log_decay, step.beta];
                     let inputs = |token| views.map(|view| rows.view(view, tokens.start + token));
                     let out = cut(outs[0], &tokens, step.v.width);
-                    self.kernels.delta_rule(&step.shape(), fixed(part, &state), &inputs, out);
+                    self.kernels.delta_rule(&step.shape(), fixed(part, block), &inputs, out);
                 }
             }
             Step::Experts(step) => self.experts(step, rows, outs[0]),
         }
     }
 
-    fn attention(&mut self, step: &Attention, rows: &Rows, parts: &mut [Part], state: Range<usize>, out: &mut [f32]) {
+    fn attention(
+        &mut self,
+        step: &Attention,
+        rows: &Rows,
+        parts: &mut [Part],
+        state: &[Range<usize>; 2],
+        out: &mut [f32],
+    ) {
         let [q, k, v] = &mut self.inputs;
         let inputs = [(&step.q, q), (&step.k, k), (&step.v, v)];
         let inputs = inputs.map(|(expr, scratch)| (rows.all(&self.pool, expr, scratch), expr.width));
         for (tokens, part) in placed(parts) {
             let (pages, page_tokens) = match step.window {
-                Some(window) => (vec![within(part.block.host(), &state)], hearth_cpu::ring_tokens(window)),
-                None => (part.pages.iter().map(|page| within(page.host(), &state)).collect(), PAGE),
+                Some(window) => (vec![within(part.block.host(), &state[1])], hearth_cpu::ring_tokens(window)),
+                None => (part.pages.iter().map(|page| within(page.host(), &state[0])).collect(), PAGE),
             };
             let past = Past { pages: &pages, page_tokens, start: part.start };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
@@ -109,23 +125,23 @@ impl Work {
 }
 
 /// Each part with its tokens' places among all of the step.
-fn placed<'a, 'b>(parts: &'a mut [Part<'b>]) -> impl Iterator<Item = (Range<usize>, &'a mut Part<'b>)> {
+pub fn placed<'a, 'b>(parts: &'a mut [Part<'b>]) -> impl Iterator<Item = (Range<usize>, &'a mut Part<'b>)> {
     parts.iter_mut().scan(0, |end, part| {
         *end += part.tokens.len();
         Some((*end - part.tokens.len()..*end, part))
     })
 }
 
-fn cut<'a>(rows: &'a mut [f32], tokens: &Range<usize>, width: usize) -> &'a mut [f32] {
+pub fn cut<'a>(rows: &'a mut [f32], tokens: &Range<usize>, width: usize) -> &'a mut [f32] {
     &mut rows[tokens.start * width..tokens.end * width]
 }
 
-fn within(region: *mut [u8], bytes: &Range<usize>) -> *mut [u8] {
+pub fn within(region: *mut [u8], bytes: &Range<usize>) -> *mut [u8] {
     assert!(bytes.end <= region.len(), "the region was made for another model");
     std::ptr::slice_from_raw_parts_mut(region.cast::<u8>().wrapping_add(bytes.start), bytes.len())
 }
 
-fn fixed<'a>(part: &'a mut Part, bytes: &Range<usize>) -> &'a mut [f32] {
+pub fn fixed<'a, T: bytemuck::Pod>(part: &'a mut Part, bytes: &Range<usize>) -> &'a mut [T] {
     // SAFETY: the bytes lie in the block, which the part has to itself.
     bytemuck::cast_slice_mut(unsafe { &mut *within(part.block.host(), bytes) })
 }
@@ -143,6 +159,7 @@ impl DeltaRule {
     /// Its shape, as kernels take it.
     pub fn shape(&self) -> Delta {
         let size = self.head_size;
-        Delta { key_heads: self.k.width / size, heads: self.v.width / size, size, epsilon: self.epsilon }
+        let (key_heads, heads) = (self.k.width / size, self.beta.width);
+        Delta { key_heads, heads, size, decays_by_key: self.log_decay.width > heads, epsilon: self.epsilon }
     }
 }

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use hearth_cpu::{Level, Pool};
 use hearth_gpu::Device;
-use hearth_plugin::Pairing;
+use hearth_plugin::{Pairing, Sinkhorn};
 use hearth_quant::{Check, Format, Function, Matrix, Mixing, random};
 
 use super::{Card, Model, Placed};
 use crate::cpu::Segment;
 use crate::machine::{GpuOptions, MachineOptions};
-use crate::plan::{Attention, Binary, End, Experts, Expr, Plan, Step, Term, View};
+use crate::plan::{Attention, Binary, End, Experts, Expr, Lookup, Plan, Pool as Pooling, Sparse, Step, Term, View};
 use crate::runner::Result;
 use crate::state::{Kind, Part, Region};
 
 const WIDTH: usize = 512;
 const VOCABULARY: usize = 301;
 
-/// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and attention too.
+/// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass, attention and the other terms too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     let gpu = GpuOptions { resident_percent: Some(75), fixed_placement: true, ..GpuOptions::default() };
     let run = || -> Result<Vec<Check>> {
@@ -25,6 +25,7 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
         let mut cases: Vec<_> =
             formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
         cases.push((Format::Q8_0, attention, "attention"));
+        cases.push((Format::Q8_0, blocks, "streams and blocks"));
         let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| {
             Placed::of(&card, [body(format), head(format)], format)
         };
@@ -110,10 +111,48 @@ fn experts(format: Format) -> Plan {
 fn attention(_: Format) -> Plan {
     let turned = |pairing| {
         let (x, frequencies) = (Box::new(normed(64)), random::values(16, 6).into());
-        row(Term::Rope { x, head_size: 64, pairing, frequencies, amplitude: 1.25 })
+        row(Term::Rope { x, head_size: 64, pairing, frequencies, amplitude: 1.25, lag: 3 })
     };
     let (q, k, v) = (turned(Pairing::Halves), turned(Pairing::Neighbours), *input());
     plan(Step::Attention(Attention { q, k, v, head_size: 64, scale: 0.25, window: None, sinks: None, out: 1 }), WIDTH)
+}
+
+/// Mixes four streams, multiplies them by groups, pools them, attends to that, and scales it by a looked-up row.
+fn blocks(format: Format) -> Plan {
+    let of = |width, term| Box::new(Expr { width, term });
+    let load = |buffer, width| of(width, Term::Load { buffer, start: 0 });
+    let with = Sinkhorn { size: 4, iterations: 20, epsilon: 1e-6 };
+    let square = of(16, Term::Sinkhorn { x: of(16, Term::Sum { x: input(), count: 32, len: 1 }), with });
+    let repeated = of(4 * WIDTH, Term::Repeat { x: Box::new(normed(WIDTH)), count: 4, len: WIDTH / 4 });
+    let weighed = of(4 * WIDTH, Term::Binary { a: repeated, b: square, op: Binary::Mul });
+    let clamped = Term::Clamp { x: of(WIDTH, Term::Result), low: -9.0, high: 7.0 };
+    let (x, scores) = (View { buffer: 1, start: 0, width: 256 }, Some(View { buffer: 0, start: 8, width: 256 }));
+    let listed = Matrix { format: Format::F32, cols: 1, rows: 1, data: 3_f32.to_le_bytes().to_vec().into() };
+    let factors = of(4, Term::Offset { x: load(5, 4), amount: 0.5 });
+    let steps = vec![
+        Step::Store { value: row(Term::Sum { x: weighed, count: 4, len: WIDTH }), out: 1 },
+        Step::Products {
+            x: *load(1, WIDTH),
+            products: vec![(random::matrix(format, WIDTH, WIDTH / 2, 3), End { value: row(clamped), out: 2 })],
+        },
+        Step::Pool(Pooling { x, scores, bias: Some(random::values(1024, 4).into()), span: 4, blocks: 2, out: 3 }),
+        Step::Sparse(Sparse {
+            q: *load(2, WIDTH),
+            k: *load(1, 128),
+            v: None,
+            pooled: Some(*load(3, 128)),
+            chosen: None,
+            head_size: 128,
+            scale: 0.05,
+            window: Some(5),
+            sinks: None,
+            span: 4,
+            out: 4,
+        }),
+        Step::Lookup { lookup: Lookup::Tally(listed, 4), out: 5 },
+        Step::Store { value: row(Term::Binary { a: load(4, WIDTH), b: factors, op: Binary::Mul }), out: 6 },
+    ];
+    Plan { steps, widths: vec![WIDTH, WIDTH, WIDTH, 128, WIDTH, 4, WIDTH], input: 0, output: 6 }
 }
 
 fn head(format: Format) -> Plan {
@@ -143,7 +182,11 @@ mod tests {
         for (arch, capabilities) in cards {
             let device = Device::emulated(Emulation { capabilities, ..Emulation::default() }, &options);
             let card = Card::new(&device, &MachineOptions::default()).unwrap();
-            for (body, format) in [(experts(Format::Q4_K), Format::Q6_K), (attention(Format::F16), Format::F16)] {
+            for (body, format) in [
+                (experts(Format::Q4_K), Format::Q6_K),
+                (attention(Format::F16), Format::F16),
+                (blocks(Format::Q8_0), Format::Q8_0),
+            ] {
                 let placed = Placed::of(&card, [body, head(format)], format).unwrap();
                 for source in placed.few[1].iter().flat_map(|program| &program.sources) {
                     let (_, takes) =

@@ -100,7 +100,7 @@ impl<'a> Code<'a> {
     /// The definitions of `Args` and the functors, and the operands that go into `Args`.
     pub fn finish(self) -> (String, Vec<Operand>) {
         let count = self.operands.len();
-        (format!("#include \"row.cuh\"\nstruct Args {{ u64 p[{count}]; }};\n{}", self.types), self.operands)
+        (format!("#include \"row_terms.cuh\"\nstruct Args {{ u64 p[{count}]; }};\n{}", self.types), self.operands)
     }
 
     /// A kernel `name(Args a, int n)` with this body, where `n` is the number of tokens.
@@ -116,6 +116,17 @@ impl<'a> Code<'a> {
         let address = self.argument(operand);
         _ = write!(self.prefetch, " prefetch_floats({address}, {});", vector.len());
         address
+    }
+
+    /// An expression for some values of `expr`, all of which the function `find` computes beforehand from `inner`.
+    fn prepared(&mut self, expr: &Expr, find: &str, settings: &str, inner: &str, [column, lanes]: [&str; 2]) -> String {
+        let place = self.norms;
+        self.norms += expr.width;
+        _ = write!(
+            self.prepare,
+            "\n        {find}(inverse + {place}, tokens, {settings}[&](int i, int c) {{ const int t = first + i; return {inner}; }});"
+        );
+        format!("prepared<{lanes}>(inverse + (t - first) * NORMS + {place} + {column})")
     }
 
     /// An expression for `lanes` values of token `t` from `column` on.
@@ -155,8 +166,34 @@ impl<'a> Code<'a> {
                     run => format!("({left} {sign} {}[0])", self.value(b, &format!("({column} / {run}u)"), "1")),
                 }
             }
-            Term::Rope { x, head_size, pairing, frequencies, amplitude } => format!(
-                "rope<{lanes}, {head_size}, {}, {}>({column}, ((const Token*){})[t].position, {}, {}, \
+            Term::Offset { x, amount } => format!("({} + {})", self.value(x, column, lanes), float(*amount)),
+            Term::Clamp { x, low, high } => {
+                format!("clamp({}, {}, {})", self.value(x, column, lanes), float(*low), float(*high))
+            }
+            Term::Repeat { x, count, len } => {
+                self.value(x, &format!("({column} / {}u * {len} + {column} % {len}u)", count * len), lanes)
+            }
+            Term::Sum { x, count, len: 1 } => {
+                let own = if count % 4 == 0 && in_fours(x, self.widths) { "4" } else { "1" };
+                let (find, inner) =
+                    (format!("find_sums<THREADS, {}, {count}, {own}, NORMS>", expr.width), self.value(x, "c", own));
+                self.prepared(expr, &find, "", &inner, [column, lanes])
+            }
+            Term::Sum { x, count, len } => {
+                format!("sum_runs<{count}, {len}>({column}, [&](int c) {{ return {}; }})", self.value(x, "c", lanes))
+            }
+            Term::Sinkhorn { x, with } => {
+                let (find, inner) = (format!("find_balanced<{}, NORMS>", with.size), self.value(x, "c", "1"));
+                self.prepared(
+                    expr,
+                    &find,
+                    &format!("{}, {}, ", with.iterations, float(with.epsilon)),
+                    &inner,
+                    [column, lanes],
+                )
+            }
+            Term::Rope { x, head_size, pairing, frequencies, amplitude, lag } => format!(
+                "rope<{lanes}, {head_size}, {}, {}>({column}, ((const Token*){})[t].position - {lag}, {}, {}, \
                  [&](int c) {{ return {}; }})",
                 frequencies.len(),
                 *pairing == Pairing::Halves,
@@ -181,6 +218,8 @@ fn in_fours(expr: &Expr, widths: &[usize]) -> bool {
         Term::RmsNorm { x, size, .. } => (vec![*size], vec![&**x]),
         Term::Slice { x, start, len, period } => (vec![*start, *len, *period], vec![&**x]),
         Term::Rope { x, head_size, frequencies, .. } => (vec![*head_size, frequencies.len()], vec![&**x]),
+        Term::Sum { len: 1, .. } | Term::Sinkhorn { .. } => (vec![], vec![]),
+        Term::Repeat { x, len, .. } | Term::Sum { x, len, .. } => (vec![*len], vec![&**x]),
         Term::Binary { a, b, .. } if a.width != b.width => (vec![a.width / b.width], vec![&**a]),
         _ => (vec![], expr.operands()),
     };

@@ -98,6 +98,7 @@ impl Delivery {
     ) -> Result<()> {
         let tokens: usize = parts.iter().map(|part| part.tokens.len()).sum();
         let pages = |part: &Part| (part.start + part.tokens.len()).div_ceil(PAGE).min(part.pages.len());
+        bases.longest = parts.iter().map(|part| part.start + part.tokens.len()).max().unwrap_or(0);
         bases.orders = self.description;
         bases.parts = bases.orders + size_of::<Orders>() as u64;
         bases.tokens = bases.parts + (size_of::<hearth_gpu::Part>() * parts.len()) as u64;

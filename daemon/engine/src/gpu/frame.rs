@@ -21,18 +21,23 @@ pub enum Operand {
     Parts,
     /// The step's [`hearth_gpu::Token`]s.
     Tokens,
+    /// An offset in the rows that the host has looked up.
+    Looked(usize),
     /// A plain number.
     Value(u64),
 }
 
 /// The addresses that stay the same from step to step.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Bases {
     pub dense: u64,
     pub mail: u64,
     pub orders: u64,
     pub parts: u64,
     pub tokens: u64,
+    pub looked: u64,
+    /// The length of the step's longest sequence, which only a pass may go by.
+    pub longest: usize,
 }
 
 /// One run of a program.
@@ -63,6 +68,7 @@ impl Frame<'_> {
             Operand::Orders => self.bases.orders,
             Operand::Parts => self.bases.parts,
             Operand::Tokens => self.bases.tokens,
+            Operand::Looked(offset) => self.bases.looked + offset as u64,
             Operand::Value(value) => value,
         }
     }

@@ -12,6 +12,7 @@ use super::card::Card;
 use super::delivery::Delivery;
 use super::frame::Bases;
 use super::link::Link;
+use super::lookups::Lookups;
 use super::mailbox::Mailbox;
 use super::misses::Misses;
 use super::model::Model;
@@ -82,6 +83,7 @@ impl Model {
             cache.link.set_pins(card.pins(mappings, &wanted));
         }
 
+        let lookups = Lookups::new(device, &placed.pass.lookups)?;
         let Placed { few, pass, buffers, .. } = placed;
         let addresses = |index: usize| {
             let offsets = few[0][index].layout(FEW, FEW).0;
@@ -90,7 +92,13 @@ impl Model {
         let mut buffers = [addresses(0), addresses(1)];
         buffers[1][few[0][1].input] = buffers[0][few[0][0].output];
         Ok(Model {
-            bases: Bases { dense: dense.address(), mail: mailbox.address(), orders: 0, parts: 0, tokens: 0 },
+            bases: Bases {
+                dense: dense.address(),
+                mail: mailbox.address(),
+                looked: lookups.address(),
+                ..Bases::default()
+            },
+            lookups,
             misses: Misses::new(mailbox, pool.clone(), link_time, options.fixed_placement),
             answered: device.event()?,
             graphs: Default::default(),

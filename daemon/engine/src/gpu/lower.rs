@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use hearth_gpu::attention::{Attention, Call, Shape};
 use hearth_gpu::{Columns, Conv, ConvInputs, ConvShape, DeltaInputs, DeltaRule, Device, Epilogue, Launch, Source};
-use hearth_quant::Delta;
 
 use super::cache::Layer;
 use super::code::Code;
@@ -14,7 +13,7 @@ use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
 use super::lower_few::{Up, aside};
 use super::pass::PassExperts;
-use crate::plan::{self, Buffer, Cost, End, Expr, Plan, Step, View};
+use crate::plan::{self, Buffer, Cost, End, Expr, Lookup, Plan, Step, View};
 use crate::runner::Result;
 
 /// As in `row.cuh`.
@@ -71,6 +70,8 @@ pub struct Program {
     sizes: Vec<Size>,
     /// Bytes of a page and of a block.
     pub state: [usize; 2],
+    /// What the host has to look up for it.
+    pub lookups: Vec<Lookup>,
 }
 
 impl Program {
@@ -109,6 +110,7 @@ impl<'a> Lowering<'a> {
             lives,
             sizes,
             state: [0; 2],
+            lookups: vec![],
         };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
@@ -138,6 +140,11 @@ pub struct Writer<'a, 'd> {
 impl Writer<'_, '_> {
     fn add(&mut self, step: &Step) -> Result<()> {
         match (step, self.mode) {
+            (Step::Store { value, out }, _) if self.row_blocks(value) > 1 => self.store_shared(value, *out),
+            (Step::Pool(step), _) => self.pool(step),
+            (Step::Select(step), _) => self.select(step)?,
+            (Step::Sparse(step), _) => self.sparse(step)?,
+            (Step::Lookup { lookup, out }, _) => self.look_up(lookup, *out),
             (Step::Store { value, out }, _) => self.store(value, "float", Operand::Buffer(*out)),
             (Step::Products { x, products }, Mode::Few(tokens)) => self.few_products(x, products, tokens)?,
             (Step::Products { x, products }, Mode::Pass) => self.pass_products(x, products)?,
@@ -151,7 +158,7 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    fn dependent(&self) -> bool {
+    pub fn dependent(&self) -> bool {
         self.mode != Mode::Pass
     }
 
@@ -186,7 +193,7 @@ impl Writer<'_, '_> {
     }
 
     /// The offset of `bytes` more bytes in a page (0) or a block (1).
-    fn state(&mut self, kind: usize, bytes: usize) -> usize {
+    pub fn state(&mut self, kind: usize, bytes: usize) -> usize {
         let offset = self.program.state[kind];
         self.program.state[kind] += bytes.next_multiple_of(256);
         offset
@@ -232,7 +239,7 @@ impl Writer<'_, '_> {
         (out, Some(units))
     }
 
-    fn push_rows(&mut self, kernel: Fused, rows: usize) {
+    pub fn push_rows(&mut self, kernel: Fused, rows: usize) {
         let dependent = self.dependent();
         self.push(move |frame| {
             kernel.launch(frame, Launch { dependent, ..Launch::new([frame.tokens, rows, 1], ROW_THREADS) }, 0)
@@ -312,9 +319,8 @@ impl Writer<'_, '_> {
     }
 
     fn delta_rule(&mut self, step: &plan::DeltaRule) -> Result<()> {
-        let plan::DeltaRule { q, k, v, log_decay, beta, head_size: size, epsilon, out } = *step;
-        let (shape, views) =
-            (Delta { key_heads: k.width / size, heads: beta.width, size, epsilon }, [q, k, v, log_decay, beta]);
+        let plan::DeltaRule { q, k, v, log_decay, beta, out, .. } = *step;
+        let (shape, views) = (step.shape(), [q, k, v, log_decay, beta]);
         let rule =
             std::rc::Rc::new(DeltaRule::new(self.all.device.info(), shape, views.map(|view| self.columns(view)))?);
         let (state_offset, sizer) = (self.state(1, rule.state_bytes()), rule.clone());

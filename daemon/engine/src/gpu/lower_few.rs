@@ -37,6 +37,15 @@ pub fn shape_of(matrix: &Matrix) -> MatrixShape {
     MatrixShape { format: matrix.format, rows: matrix.rows, cols: matrix.cols }
 }
 
+/// The shape of each group of a matrix whose input has `width` values, and the number of groups.
+pub fn group_of(matrix: &Matrix, width: usize) -> Result<(MatrixShape, usize)> {
+    let groups = width / matrix.cols;
+    if groups > 1 && !(matrix.data.len() / groups).is_multiple_of(16) {
+        return Err(Error::Unsupported("a grouped product whose matrices are no multiple of 16 bytes".into()).into());
+    }
+    Ok((MatrixShape { rows: matrix.rows / groups, ..shape_of(matrix) }, groups))
+}
+
 fn floats(count: usize) -> usize {
     (4 * count).next_multiple_of(16)
 }
@@ -60,7 +69,7 @@ fn bounds(warps: usize) -> String {
 /// The lone product in `step`, if the experts in `next` need it only in their end, as they do a shared expert's.
 pub fn aside<'a>(step: &'a Step, next: Option<&Step>) -> Option<(&'a Expr, &'a Matrix, &'a End)> {
     let (Step::Products { x, products }, Some(Step::Experts(experts))) = (step, next) else { return None };
-    let [(matrix, end)] = &products[..] else { return None };
+    let (matrix, end) = products.first().filter(|(matrix, _)| products.len() == 1 && matrix.cols == x.width)?;
     let needed = experts
         .x
         .reads()
@@ -74,9 +83,13 @@ impl Writer<'_, '_> {
     pub fn few_products(&mut self, x: &Expr, products: &[(Matrix, End)], most: usize) -> Result<()> {
         let info = self.all.device.info();
         let shapes: Vec<MatrixShape> = products.iter().map(|(matrix, _)| shape_of(matrix)).collect();
+        // A block's rows lie in one group.
+        let (group, groups) = group_of(&products[0].0, x.width)?;
+        let dividing = |least: usize| (least..group.rows).find(|&rows| group.rows.is_multiple_of(rows));
+        let fit = |rows| if groups > 1 { dividing(rows).unwrap_or(group.rows) } else { rows };
         let choices = [most, most.div_ceil(2), 1].into_iter().flat_map(|tokens| WARPS.map(|warps| (tokens, warps)));
         let choices = choices.map(|(tokens, warps)| {
-            let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms));
+            let tiles = shapes.iter().zip(rows_per_block(&shapes, info.sms).into_iter().map(fit));
             let tiles = tiles
                 .map(|(&shape, rows)| Ok(RowTile::new(info, shape, rows, warps)?.lean()))
                 .collect::<Result<Vec<_>>>()?;
@@ -86,7 +99,10 @@ impl Writer<'_, '_> {
         let ((tokens, warps, tiles), shared) = fitting(info, "a product", choices)?;
 
         let mut code = self.code();
-        let (row, mut body, mut blocks) = (code.row(x), String::new(), 0);
+        let (mut row, mut body, mut blocks) = (code.row(x), String::new(), 0);
+        if groups > 1 {
+            row = format!("shifted({row}, blockIdx.x / {} * {})", group.rows / tiles[0].rows, group.cols);
+        }
         for (index, ((matrix, end), tile)) in products.iter().zip(tiles).enumerate() {
             let (weights, end, first, rows) = (code.weights(&matrix.data), code.end(end), blocks, matrix.rows);
             blocks += rows.div_ceil(tile.rows);

@@ -1,8 +1,8 @@
 //! Runs plans on a card.
 //!
-//! `lower`, `lower_few`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account for memory.
-//! `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them there, and `mailbox` and `misses`
-//! serve the others. `place`, `load`, `delivery`, `steps` and `model` put it together.
+//! `lower`, `lower_few`, `lower_sparse`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account
+//! for memory. `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them there, and
+//! `mailbox` and `misses` serve the others. `place`, `load`, `delivery`, `lookups`, `steps` and `model` put it together.
 
 mod arena;
 mod cache;
@@ -14,8 +14,10 @@ mod dense;
 mod frame;
 mod link;
 mod load;
+mod lookups;
 mod lower;
 mod lower_few;
+mod lower_sparse;
 mod mailbox;
 mod misses;
 mod model;

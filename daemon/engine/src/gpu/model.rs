@@ -10,6 +10,7 @@ use super::cache::Cache;
 use super::card::{Allocation, Card};
 use super::delivery::Delivery;
 use super::frame::Bases;
+use super::lookups::Lookups;
 use super::lower::Program;
 use super::misses::Misses;
 use super::staging::Staging;
@@ -25,6 +26,7 @@ pub struct Model {
     pub(super) cache: Cache,
     pub(super) misses: Misses,
     pub(super) delivery: Delivery,
+    pub(super) lookups: Lookups,
     /// The body and the head for one token, and the same for several.
     pub(super) few: [[Program; 2]; 2],
     /// The addresses of their buffers.
@@ -55,6 +57,7 @@ impl Model {
         self.ticket = self.ticket % (u32::MAX - 1) + 1;
         self.cache.reclaim();
         self.delivery.set_rows(&self.misses.pool, tokens, row);
+        self.lookups.fill(&self.misses.pool, parts);
         let wanted: Vec<usize> = Part::output_rows(parts).collect();
         self.gathered.iter_mut().for_each(Vec::clear);
         if tokens > FEW {
@@ -92,6 +95,11 @@ impl Model {
 
     pub fn bytes(&self, kind: Kind) -> usize {
         self.pass.state[kind as usize]
+    }
+
+    /// Bytes that it needs at the end of each block's part in RAM.
+    pub fn host_block_bytes(&self) -> usize {
+        self.lookups.history_bytes()
     }
 
     pub fn alloc(&mut self, kind: Kind) -> Result<Lease> {

@@ -12,7 +12,7 @@ use hearth_quant::Matrix;
 use super::cache::Cache;
 use super::frame::{Frame, Fused, Operand};
 use super::lower::{ROW_THREADS, Task, Writer};
-use super::lower_few::shape_of;
+use super::lower_few::group_of;
 use super::mailbox::Mailbox;
 use super::misses::Misses;
 use super::staging::Staging;
@@ -38,10 +38,11 @@ pub struct PassExperts {
 
 impl Writer<'_, '_> {
     pub fn pass_products(&mut self, x: &Expr, products: &[(Matrix, End)]) -> Result<()> {
-        let (x, units) = self.halves_in_units(x);
+        let (width, (x, units)) = (x.width, self.halves_in_units(x));
         for (matrix, end) in products {
+            let (shape, groups) = group_of(matrix, width)?;
             let (epilogue, operands) = self.epilogue(end, units);
-            let gemm = Gemm::new(self.all.device.info(), shape_of(matrix), &epilogue)?;
+            let gemm = Gemm::grouped(self.all.device.info(), shape, groups, &epilogue)?;
             let weights = self.all.dense.place(&matrix.data);
             self.needs(gemm.sources());
             self.push(move |frame| {

@@ -6,14 +6,16 @@ use hearth_models::Gguf;
 use hearth_plugin::{Graph, Id, Op, Weight};
 use hearth_quant::{Matrix, Stack};
 
-use super::weights;
+use super::{Lookup, sparse, weights};
 
 const MOST_OPS: usize = 1 << 16;
 const MOST_EXPERTS: usize = 512;
 const MOST_USED: usize = 16;
 /// Every snapshot holds whole windows.
-const WIDEST_WINDOW: usize = 1 << 14;
-const MOST_TAPS: usize = 8;
+pub(super) const WIDEST_WINDOW: usize = 1 << 14;
+/// The most tokens that a convolution spans.
+const MOST_TAPS: usize = 12;
+const WIDEST_REPEAT: usize = 1 << 20;
 
 /// Why a graph cannot run.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +27,7 @@ pub struct Checked<'a> {
     pub(super) file: &'a Gguf,
     pub(super) ops: &'a [Op],
     pub(super) widths: Vec<usize>,
+    pub(super) context: usize,
     /// The embedding table.
     pub table: Matrix,
     /// Whether the file is larger than RAM, which its plans are then told.
@@ -39,6 +42,7 @@ macro_rules! ensure {
         }
     };
 }
+pub(super) use ensure;
 
 impl<'a> Checked<'a> {
     /// Checks every shape, and that no tensor of the file is left unexplained.
@@ -47,7 +51,8 @@ impl<'a> Checked<'a> {
             return Err(Invalid("the graph does not begin with an embedding".into()));
         };
         let table = weights::matrix(file, table).map_err(Invalid)?;
-        let mut checked = Checked { file, ops: &graph.ops, widths: vec![table.cols], table, paged: false };
+        let (widths, context) = (vec![table.cols], graph.context);
+        let mut checked = Checked { file, ops: &graph.ops, widths, context, table, paged: false };
         for (id, op) in graph.ops.iter().enumerate().skip(1) {
             let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
             checked.widths.push(width);
@@ -80,7 +85,8 @@ impl<'a> Checked<'a> {
         let (logits, tokens) = (self.widths[self.ops.len() - 1], self.table.rows);
         ensure!(logits == tokens, "the graph gives {logits} logits for {tokens} tokens");
         let head = self.cuts().last().map(|&cut| &self.ops[cut + 1..]);
-        let plain = |op: &Op| op.state().is_none() && !matches!(op, Op::Rope { .. } | Op::Experts { .. });
+        let plain =
+            |op: &Op| op.state().is_none() && !matches!(op, Op::Rope { .. } | Op::Experts { .. } | Op::Tally { .. });
         ensure!(head.is_some_and(|ops| ops.iter().all(plain)), "the graph does not end in a head on one token's row");
 
         let named = self.ops.iter().flat_map(weights_of).map(|weight| &weight.tensor);
@@ -127,7 +133,34 @@ impl<'a> Checked<'a> {
                 ensure!(inside, "a run of {period} has no {len} values from {start} on");
                 return Ok(runs(*period)? * len);
             }
-            Op::Apply { .. } | Op::Scale { .. } => {}
+            Op::Apply { .. } | Op::Scale { .. } | Op::Offset { .. } | Op::Clamp { .. } => {}
+            Op::Repeat { count, len, .. } => {
+                runs(*len)?;
+                ensure!((1..=WIDEST_REPEAT / width).contains(count), "a row of {width} cannot repeat {count} times");
+                return Ok(count * width);
+            }
+            Op::Sum { count, len, .. } => return Ok(runs(count.saturating_mul(*len))? * len),
+            Op::Sinkhorn { with, .. } => {
+                let fits = with.size <= 8 && with.size * with.size == width && (1..=1000).contains(&with.iterations);
+                ensure!(fits, "a row of {width} cannot be balanced by {with:?}");
+            }
+            Op::GroupedLinear { weight, .. } => {
+                let Matrix { cols, rows, .. } = weights::joined(self.file, weight)?;
+                let groups = runs(cols)?;
+                ensure!(
+                    rows.is_multiple_of(groups),
+                    "{groups} groups cannot share the {rows} rows of {:?}",
+                    weight.tensor
+                );
+                return Ok(rows);
+            }
+            Op::Pool { with, .. } => return sparse::pool_width(self.file, with, &inputs),
+            Op::Select { with, .. } => return sparse::selection_width(with, &inputs, self.context),
+            Op::SparseAttention { with, .. } => {
+                sparse::check_attention(op, self.ops, &self.widths)?;
+                sized(&with.attention.sinks, &[runs(with.attention.head_size)?])?;
+            }
+            Op::LookUp { .. } | Op::Tally { .. } => return Ok(Lookup::new(self.file, op, self.table.rows)?.width()),
             Op::Add { .. } | Op::Mul { .. } => drop(runs(inputs[1])?),
             Op::Rope { with, .. } => {
                 let (pairs, size) = (with.frequencies.len(), with.head_size);
@@ -147,15 +180,17 @@ impl<'a> Checked<'a> {
                 );
                 sized(&with.sinks, &[heads])?;
             }
-            Op::Conv { taps, .. } => {
+            Op::Conv { taps, gap, .. } => {
                 let len = weights::len(self.file, taps)?;
-                let fits = len.is_multiple_of(width) && (2..=MOST_TAPS).contains(&(len / width));
-                ensure!(fits, "{:?} does not hold 2 to {MOST_TAPS} taps for each of {width} channels", taps.tensor);
+                let fits = len.is_multiple_of(width)
+                    && (2..=MOST_TAPS).contains(&((len / width - 1) * (gap.min(&MOST_TAPS) + 1) + 1));
+                ensure!(fits, "{:?} does not span 2 to {MOST_TAPS} tokens for each of {width} channels", taps.tensor);
             }
             Op::DeltaRule { with, .. } => {
-                let (size, heads) = (with.head_size, inputs[3]);
+                let (size, heads) = (with.head_size, inputs[4]);
                 ensure!([32, 64, 128].contains(&size), "recurrent heads of {size} values are not supported");
-                let fits = heads.is_multiple_of(runs(size)?) && inputs[1..] == [width, heads * size, heads, heads];
+                let decays = [heads, heads * size].contains(&inputs[3]);
+                let fits = heads.is_multiple_of(runs(size)?) && inputs[1..3] == [width, heads * size] && decays;
                 ensure!(fits, "q, k, v, decay and beta of widths {inputs:?} do not fit heads of {size}");
                 return Ok(inputs[2]);
             }
@@ -191,6 +226,12 @@ fn weights_of(op: &Op) -> Vec<&Weight> {
             [&with.gate, &with.up, &with.down].into_iter().chain(biases).chain(&with.scales).collect()
         }
         Op::Slice { .. } | Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. } => vec![],
-        Op::DeltaRule { .. } => vec![],
+        Op::Offset { .. } | Op::Clamp { .. } | Op::Repeat { .. } | Op::Sum { .. } | Op::Sinkhorn { .. } => vec![],
+        Op::GroupedLinear { weight, .. } | Op::LookUp { table: weight, .. } | Op::Tally { table: weight, .. } => {
+            vec![weight]
+        }
+        Op::Pool { with, .. } => with.bias.iter().collect(),
+        Op::SparseAttention { with, .. } => with.attention.sinks.iter().collect(),
+        Op::DeltaRule { .. } | Op::Select { .. } => vec![],
     }
 }

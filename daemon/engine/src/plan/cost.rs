@@ -1,5 +1,7 @@
 //! What a step has to read and compute, to compare its time with.
 
+use hearth_quant::sparse::{Blocks, Reach};
+
 use super::Step;
 
 /// A step's needs for one token.
@@ -42,7 +44,23 @@ impl Step {
             ..Cost::none(kind)
         };
         match self {
-            Step::Store { .. } => Cost::none("other"),
+            Step::Store { .. } | Step::Pool(_) | Step::Lookup { .. } => Cost::none("other"),
+            Step::Select(step) => Cost {
+                per_position: [step.k.width, step.q.width].map(|width| 2.0 * width as f64 / step.span as f64),
+                window: usize::MAX,
+                ..Cost::none("selection")
+            },
+            Step::Sparse(step) => {
+                // Rows for each position, and the positions that they cover, with a window's few counted like the others.
+                let Reach { span, window, blocks, chosen } = step.reach();
+                let rows = if blocks == Blocks::Pooled { (span as f64).recip() } else { 1.0 };
+                Cost {
+                    per_position: [2 * step.row_width(), 4 * step.q.width].map(|each| rows * each as f64),
+                    window: if blocks == Blocks::Hidden { window } else { chosen.map(|chosen| chosen * span) }
+                        .unwrap_or(usize::MAX),
+                    ..Cost::none("attention")
+                }
+            }
             Step::Products { products, .. } => {
                 let matrices = || products.iter().map(|(matrix, _)| matrix);
                 of("dense products", matrices().map(|m| m.data.len()).sum(), matrices().map(|m| m.rows * m.cols).sum())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hearth_plugin::Pairing;
+use hearth_plugin::{Pairing, Sinkhorn};
 use hearth_quant::Function;
 
 /// An index into [`Plan::widths`](super::Plan::widths).
@@ -77,6 +77,30 @@ pub enum Term {
         pairing: Pairing,
         frequencies: Vector,
         amplitude: f32,
+        lag: usize,
+    },
+    Offset {
+        x: Box<Expr>,
+        amount: f32,
+    },
+    Clamp {
+        x: Box<Expr>,
+        low: f32,
+        high: f32,
+    },
+    Repeat {
+        x: Box<Expr>,
+        count: usize,
+        len: usize,
+    },
+    Sum {
+        x: Box<Expr>,
+        count: usize,
+        len: usize,
+    },
+    Sinkhorn {
+        x: Box<Expr>,
+        with: Sinkhorn,
     },
 }
 
@@ -98,6 +122,11 @@ impl Expr {
             | Term::Slice { x, .. }
             | Term::Apply { x, .. }
             | Term::Scale { x, .. }
+            | Term::Offset { x, .. }
+            | Term::Clamp { x, .. }
+            | Term::Repeat { x, .. }
+            | Term::Sum { x, .. }
+            | Term::Sinkhorn { x, .. }
             | Term::Rope { x, .. } => vec![x],
             Term::Binary { a, b, .. } => vec![a, b],
         }
@@ -108,15 +137,19 @@ impl Expr {
         1 + self.operands().into_iter().map(Expr::terms).sum::<usize>()
     }
 
-    /// The runs that its norms divide a token's rows into.
+    /// The values that have to be found for a token before any column: one for each run of a norm, and the like.
     pub fn norms(&self) -> usize {
-        let own = if let Term::RmsNorm { size, .. } = self.term { self.width / size } else { 0 };
+        let own = match self.term {
+            Term::RmsNorm { size, .. } => self.width / size,
+            Term::Sum { len: 1, .. } | Term::Sinkhorn { .. } => self.width,
+            _ => 0,
+        };
         own + self.operands().into_iter().map(Expr::norms).sum::<usize>()
     }
 
-    /// Whether each value can be computed alone: it holds no norm and no rotation.
+    /// Whether each value can be computed alone: it holds no norm, sum or rotation.
     pub fn is_pointwise(&self) -> bool {
-        !matches!(self.term, Term::RmsNorm { .. } | Term::Rope { .. })
+        !matches!(self.term, Term::RmsNorm { .. } | Term::Rope { .. } | Term::Sum { .. } | Term::Sinkhorn { .. })
             && self.operands().into_iter().all(Expr::is_pointwise)
     }
 
@@ -125,6 +158,11 @@ impl Expr {
         let Term::RmsNorm { size, weight, .. } = &self.term else { return f32::INFINITY };
         (*size as f32).sqrt()
             * weight.as_ref().map_or(1.0, |weight| weight.iter().fold(0.0, |most, w| w.abs().max(most)))
+    }
+
+    /// Whether some of its values cost several of an operand's.
+    pub fn has_sum(&self) -> bool {
+        matches!(self.term, Term::Sum { .. }) || self.operands().into_iter().any(Expr::has_sum)
     }
 
     /// The buffers that it reads, some perhaps twice.

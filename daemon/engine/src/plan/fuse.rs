@@ -8,7 +8,10 @@ use hearth_plugin::{Id, Op, Weight};
 use hearth_quant::{Activation, Function, Mixing};
 
 use super::check::{Checked, Invalid};
-use super::{Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Plan, Step, Term, Vector, View, weights};
+use super::{
+    Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Lookup, Plan, Pool, Select, Sparse, Step, Term,
+    Vector, View, weights,
+};
 
 /// A larger expression is stored, which bounds recursion and repeated work.
 const MOST_TERMS: usize = 12;
@@ -79,8 +82,45 @@ impl Planner<'_> {
                 sinks: self.vector(&with.sinks)?,
                 out: self.result(id, false),
             }),
-            Op::Conv { x, taps } => {
-                Step::Conv(Conv { x: self.view(*x)?, taps: weights::vector(file, taps)?, end: self.end(id) })
+            Op::GroupedLinear { x, weight } => {
+                Step::Products { x: self.expr(*x)?, products: vec![(weights::joined(file, weight)?, self.end(id))] }
+            }
+            Op::Conv { x, taps, gap } => {
+                let taps = with_gaps(&weights::vector(file, taps)?, self.graph.widths[id], *gap);
+                Step::Conv(Conv { x: self.view(*x)?, taps, end: self.end(id) })
+            }
+            Op::Pool { x, scores, with } => Step::Pool(Pool {
+                x: self.view(*x)?,
+                scores: scores.map(|scores| self.view(scores)).transpose()?,
+                bias: self.vector(&with.bias)?,
+                span: with.span,
+                blocks: 1 + usize::from(with.overlap),
+                out: self.result(id, false),
+            }),
+            Op::Select { q, k, weights, with } => Step::Select(Select {
+                weights: weights.map(|weights| self.view(weights)).transpose()?,
+                q: self.expr(*q)?,
+                k: self.expr(*k)?,
+                span: with.span,
+                count: with.count,
+                context: self.graph.context,
+                out: self.result(id, false),
+            }),
+            Op::SparseAttention { q, k, v, pooled, chosen, with } => Step::Sparse(Sparse {
+                q: self.expr(*q)?,
+                k: self.expr(*k)?,
+                v: v.map(|v| self.expr(v)).transpose()?,
+                pooled: pooled.map(|pooled| self.expr(pooled)).transpose()?,
+                chosen: chosen.map(|chosen| self.view(chosen)).transpose()?,
+                head_size: with.attention.head_size,
+                scale: with.attention.scale,
+                window: with.attention.window,
+                sinks: self.vector(&with.attention.sinks)?,
+                span: with.span,
+                out: self.result(id, false),
+            }),
+            op @ (Op::LookUp { .. } | Op::Tally { .. }) => {
+                Step::Lookup { lookup: Lookup::new(file, op, self.graph.table.rows)?, out: self.result(id, false) }
             }
             Op::DeltaRule { q, k, v, log_decay, beta, with } => Step::DeltaRule(DeltaRule {
                 q: self.view(*q)?,
@@ -131,7 +171,13 @@ impl Planner<'_> {
         let expr = self.row_expr(id, operands)?;
         let feeds_row_op = self.readers[id].iter().any(|&reader| is_row_op(&self.graph.ops[reader]));
         let is_copy = matches!(&expr.term, Term::Load { .. } | Term::Slice { .. }) && expr.terms() <= 2;
-        if expr.terms() > MOST_TERMS || (self.readers[id].len() > 1 && feeds_row_op && !is_copy) {
+        // Each block of a step's kernel computes its whole front.
+        let is_costly = !feeds_row_op && expr.has_sum() && expr.terms() > 4;
+        // Stored here, a ranking does not come between the experts and a shared expert that can run beside them.
+        let routes = |&reader: &Id| matches!(self.graph.ops[reader], Op::Experts { rank, weights, .. } if id == rank || id == weights);
+        let is_needed = !matches!(expr.term, Term::Load { .. }) && self.readers[id].iter().any(routes);
+        let is_shared = self.readers[id].len() > 1 && feeds_row_op && !is_copy;
+        if expr.terms() > MOST_TERMS || is_shared || is_costly || is_needed {
             self.store(id, expr);
         } else {
             self.values[id] = Some(Value { expr, open: false });
@@ -142,7 +188,15 @@ impl Planner<'_> {
     /// The operand of an element-wise op whose step can compute that op too, and its buffer.
     fn absorbing_end(&mut self, id: Id, operands: &[Expr]) -> Option<(usize, Buffer)> {
         let op = &self.graph.ops[id];
-        if !matches!(op, Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. }) {
+        if !matches!(
+            op,
+            Op::Apply { .. }
+                | Op::Scale { .. }
+                | Op::Offset { .. }
+                | Op::Clamp { .. }
+                | Op::Add { .. }
+                | Op::Mul { .. }
+        ) {
             return None;
         }
         let (place, buffer) = op.inputs().into_iter().enumerate().find_map(|(place, input)| {
@@ -174,13 +228,21 @@ impl Planner<'_> {
             },
             Op::Slice { start, len, period, .. } => match x.term {
                 Term::Load { buffer, start: first } if period == x.width => Term::Load { buffer, start: first + start },
+                Term::Constant(values) => {
+                    Term::Constant(values.chunks(period).flat_map(|run| &run[start..][..len]).copied().collect())
+                }
                 _ => Term::Slice { x, start, len, period },
             },
             Op::Apply { function: named, .. } => Term::Apply { x, function: function(named) },
             Op::Scale { factor, .. } => Term::Scale { x, factor },
             Op::Add { .. } => Term::Binary { a: x, b: next(), op: Binary::Add },
             Op::Mul { .. } => Term::Binary { a: x, b: next(), op: Binary::Mul },
-            Op::Rope { ref with, .. } => {
+            Op::Offset { amount, .. } => Term::Offset { x, amount },
+            Op::Clamp { low, high, .. } => Term::Clamp { x, low, high },
+            Op::Repeat { count, len, .. } => Term::Repeat { x, count, len },
+            Op::Sum { count, len, .. } => Term::Sum { x, count, len },
+            Op::Sinkhorn { with, .. } => Term::Sinkhorn { x, with },
+            Op::Rope { ref with, lag, .. } => {
                 let frequencies = match self.vector(&with.divisors)? {
                     Some(divisors) => with.frequencies.iter().zip(&*divisors).map(|(f, divisor)| f / divisor).collect(),
                     None => with.frequencies.as_slice().into(),
@@ -191,6 +253,7 @@ impl Planner<'_> {
                     pairing: with.pairing,
                     frequencies,
                     amplitude: with.amplitude,
+                    lag,
                 }
             }
             _ => unreachable!("not an op on one row"),
@@ -250,7 +313,14 @@ impl Planner<'_> {
 }
 
 fn is_row_op(op: &Op) -> bool {
-    op.state().is_none() && !matches!(op, Op::Linear { .. } | Op::Experts { .. })
+    op.state().is_none() && !matches!(op, Op::Linear { .. } | Op::GroupedLinear { .. } | Op::Experts { .. })
+}
+
+/// Each channel's taps, with zeros for the tokens between them.
+fn with_gaps(taps: &[f32], channels: usize, gap: usize) -> Vector {
+    let own = taps.chunks(taps.len() / channels);
+    let tap = |own: &[f32], at: usize| if at.is_multiple_of(gap + 1) { own[at / (gap + 1)] } else { 0.0 };
+    own.flat_map(|own| (0..own.len() * (gap + 1) - gap).map(move |at| tap(own, at))).collect()
 }
 
 fn function(function: hearth_plugin::Function) -> Function {
@@ -261,6 +331,9 @@ fn function(function: hearth_plugin::Function) -> Function {
         hearth_plugin::Function::QuickGelu => Function::QuickGelu,
         hearth_plugin::Function::Softplus => Function::Softplus,
         hearth_plugin::Function::Tanh => Function::Tanh,
+        hearth_plugin::Function::Exp => Function::Exp,
+        hearth_plugin::Function::Abs => Function::Abs,
+        hearth_plugin::Function::Root => Function::Root,
     }
 }
 

@@ -7,6 +7,8 @@ mod check;
 mod cost;
 mod expr;
 mod fuse;
+mod lookup;
+mod sparse;
 mod weights;
 
 use std::ops::RangeInclusive;
@@ -15,6 +17,8 @@ pub use check::{Checked, Invalid};
 pub use cost::Cost;
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Activation, Matrix, Mixing, Stack};
+pub use lookup::Lookup;
+pub use sparse::{Pool, Select, Sparse};
 
 /// A stretch of a model that takes one row per token and gives one.
 pub struct Plan {
@@ -39,7 +43,7 @@ pub enum Step {
     },
     /// All products with one input.
     Products {
-        /// The input.
+        /// The input. Where it is wider than a matrix's rows, see [`hearth_plugin::Op::GroupedLinear`].
         x: Expr,
         /// Each matrix, and what becomes of its product.
         products: Vec<(Matrix, End)>,
@@ -52,6 +56,19 @@ pub enum Step {
     DeltaRule(DeltaRule),
     /// See [`hearth_plugin::Op::Experts`].
     Experts(Experts),
+    /// See [`hearth_plugin::Pooling`].
+    Pool(Pool),
+    /// See [`hearth_plugin::Selection`].
+    Select(Select),
+    /// See [`hearth_plugin::SparseAttention`].
+    Sparse(Sparse),
+    /// Rows that the host makes from token ids.
+    Lookup {
+        /// How it makes them.
+        lookup: Lookup,
+        /// Where they go.
+        out: Buffer,
+    },
 }
 
 /// What a step does with its result before storing it.
@@ -123,7 +140,9 @@ impl Step {
             Step::Products { x, products } => products.iter().map(|(_, end)| &end.value).chain([x]).collect(),
             Step::Attention(step) => vec![&step.q, &step.k, &step.v],
             Step::Conv(step) => vec![&step.end.value],
-            Step::DeltaRule(_) => vec![],
+            Step::DeltaRule(_) | Step::Pool(_) | Step::Lookup { .. } => vec![],
+            Step::Select(step) => vec![&step.q, &step.k],
+            Step::Sparse(step) => [&step.q, &step.k].into_iter().chain(&step.v).chain(&step.pooled).collect(),
             Step::Experts(step) => vec![&step.x, &step.end.value],
         }
     }
@@ -134,6 +153,9 @@ impl Step {
             Step::Conv(step) => vec![&step.x],
             Step::DeltaRule(step) => vec![&step.q, &step.k, &step.v, &step.log_decay, &step.beta],
             Step::Experts(step) => vec![&step.rank, &step.weights],
+            Step::Pool(step) => step.scores.iter().chain([&step.x]).collect(),
+            Step::Select(step) => step.weights.iter().collect(),
+            Step::Sparse(step) => step.chosen.iter().collect(),
             _ => vec![],
         };
         self.exprs().into_iter().flat_map(Expr::reads).chain(views.into_iter().map(|view| view.buffer)).collect()
@@ -143,6 +165,10 @@ impl Step {
     pub fn writes(&self) -> Vec<Buffer> {
         match self {
             Step::Store { out, .. }
+            | Step::Lookup { out, .. }
+            | Step::Pool(Pool { out, .. })
+            | Step::Select(Select { out, .. })
+            | Step::Sparse(Sparse { out, .. })
             | Step::Attention(Attention { out, .. })
             | Step::DeltaRule(DeltaRule { out, .. }) => {
                 vec![*out]

@@ -51,6 +51,16 @@ pub fn matrix(file: &Gguf, weight: &Weight) -> Result<Matrix, String> {
     }
 }
 
+/// The weight's matrices as one, each under the one before.
+pub fn joined(file: &Gguf, weight: &Weight) -> Result<Matrix, String> {
+    match stack(file, weight)? {
+        Stack { format, cols, rows, count, data, .. } if weight.rows.is_none() => {
+            Ok(Matrix { format, cols, rows: count * rows, data })
+        }
+        _ => matrix(file, weight),
+    }
+}
+
 /// The number of values in a weight that is small enough for [`vector`].
 pub fn len(file: &Gguf, weight: &Weight) -> Result<usize, String> {
     let Stack { cols, rows, count, .. } = rows(file, weight)?;

@@ -19,7 +19,11 @@ fn every_tensor_is_used_or_ignored() {
             let used = ops.contains(&format!("{tensor:?}"));
             assert_ne!(used, model.graph.ignored.contains(tensor), "{name}: {tensor}");
         }
-        assert_eq!(model.graph.ignored.is_empty(), !name.starts_with("qwen35"), "{name}");
+        assert_eq!(
+            model.graph.ignored.is_empty(),
+            !["qwen35moe", "qwen35", "qwen4exp", "glm5-next"].contains(&name),
+            "{name}"
+        );
     }
 }
 

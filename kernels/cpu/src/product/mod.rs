@@ -135,30 +135,38 @@ pub(crate) fn task_tokens(tokens: usize) -> usize {
 impl Kernels {
     /// Multiplies each matrix with each row of `x`, into the rows that come with it.
     pub fn products(&mut self, x: &[f32], products: Vec<(&Matrix, &mut [f32])>) {
+        self.grouped_products(x, 1, products);
+    }
+
+    /// The same where a row of `x` is `groups` runs, each of which meets its share of a matrix's rows.
+    pub fn grouped_products(&mut self, x: &[f32], groups: usize, products: Vec<(&Matrix, &mut [f32])>) {
         let Some(cols) = products.first().map(|(matrix, _)| matrix.cols) else { return };
-        let (level, count) = (self.pool.level(), x.len() / cols);
+        let (level, count) = (self.pool.level(), x.len() / cols / groups);
         let input = Input::new(&self.pool, &mut self.spans, x, cols, products.iter().map(|(matrix, _)| matrix.format));
-        let tokens: Vec<u32> = (0..count as u32).collect();
+        let runs: Vec<u32> = (0..count * groups).map(|at| (at % count * groups + at / count) as u32).collect();
         let (step, mut tasks, mut targets) = (task_tokens(count), 0, Vec::with_capacity(products.len()));
         for (matrix, out) in products {
             assert!(matrix.cols == cols && out.len() == count * matrix.rows);
             let rows = task_rows(matrix.row_bytes(), count);
             targets.push((tasks, rows, matrix, Grid::new(out, matrix.rows)));
-            tasks += matrix.rows.div_ceil(rows);
+            tasks += groups * (matrix.rows / groups).div_ceil(rows);
         }
         let find = |task: usize| {
             let (first, rows, matrix, out) = &targets[targets.partition_point(|target| target.0 <= task) - 1];
-            let (rows, bytes) = (piece(task - first, *rows, matrix.rows), matrix.row_bytes());
-            (matrix.format, &matrix.data[rows.start * bytes..rows.end * bytes], rows, out)
+            let (share, bytes) = (matrix.rows / groups, matrix.row_bytes());
+            let (group, index) = ((task - first) / share.div_ceil(*rows), (task - first) % share.div_ceil(*rows));
+            let rows = piece(index, *rows, share);
+            let rows = group * share + rows.start..group * share + rows.end;
+            (matrix.format, &matrix.data[rows.start * bytes..rows.end * bytes], rows, out, &runs[group * count..])
         };
         self.pool.run(tasks * count.div_ceil(step), &|index| {
-            let (format, weights, rows, out) = find(index % tasks);
-            let (tokens, next) = (&tokens[piece(index / tasks, step, count)], addresses(find((index + 1) % tasks).1));
+            let ((format, weights, rows, out, runs), own) = (find(index % tasks), piece(index / tasks, step, count));
+            let (tokens, next) = (&runs[own.clone()], addresses(find((index + 1) % tasks).1));
             with_scratch(tokens.len(), |strips: &mut [Strip]| {
                 Task { format, weights, input: &input, tokens, next }.run(level, strips);
-                for (&token, strip) in tokens.iter().zip(strips) {
+                for (token, strip) in own.zip(strips) {
                     // SAFETY: no other task has both these tokens and these rows.
-                    unsafe { out.part(token as usize, rows.clone()) }.copy_from_slice(&strip[..rows.len()]);
+                    unsafe { out.part(token, rows.clone()) }.copy_from_slice(&strip[..rows.len()]);
                 }
             });
         });

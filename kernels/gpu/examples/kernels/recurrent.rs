@@ -11,7 +11,8 @@ const LAYERS: usize = 30;
 const MAX_TOKENS: usize = 8192;
 
 pub fn run(device: &Device) -> Result<()> {
-    let (stream, shape) = (device.stream()?, Delta { key_heads: 16, heads: 32, size: 128, epsilon: 1e-6 });
+    let (stream, shape) =
+        (device.stream()?, Delta { key_heads: 16, heads: 32, size: 128, decays_by_key: false, epsilon: 1e-6 });
     let [q, k, v] = [0, 2048, 4096].map(|start| Columns { start, stride: CHANNELS });
     let columns = [q, k, v, Columns::all(32), Columns::all(32)];
     let (rule, wide) =

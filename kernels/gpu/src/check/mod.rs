@@ -1,6 +1,7 @@
 //! Runs kernels against the plain reference, for the tests and on a user's own card.
 
 mod prelude;
+mod sparse;
 
 use half::f16;
 use hearth_quant::Check;
@@ -45,6 +46,7 @@ pub fn cases(info: &Info) -> Vec<Case> {
         experts::cases(info),
         formats::cases(),
         gemm::cases(info),
+        sparse::cases(info),
     ];
     suites.into_iter().flatten().collect()
 }

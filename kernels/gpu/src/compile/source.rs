@@ -13,6 +13,7 @@ macro_rules! headers {
 const HEADERS: &[(&str, &str)] = headers![
     "attention.cuh",
     "attention_jobs.cuh",
+    "blocks.cuh",
     "conv.cuh",
     "cuda.cuh",
     "delta.cuh",
@@ -35,7 +36,10 @@ const HEADERS: &[(&str, &str)] = headers![
     "route.cuh",
     "runs.cuh",
     "row.cuh",
+    "row_terms.cuh",
     "row_units.cuh",
+    "select.cuh",
+    "sparse.cuh",
     "step.cuh",
     "tile.cuh",
     "types.cuh",

@@ -17,7 +17,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new(name, conv.sources().to_vec(), move |stream| run(stream, &conv))
     };
     let shape = |channels, taps, start| ConvShape { channels, taps, x: Columns { start, stride: channels + 8 } };
-    [shape(520, 4, 4), shape(7, 3, 1)].map(case).into()
+    [shape(520, 4, 4), shape(7, 3, 1), shape(8, 10, 0)].map(case).into()
 }
 
 fn run(stream: &Stream, conv: &Conv) -> Result<Outputs> {

@@ -9,6 +9,8 @@ pub(crate) use cases::cases;
 const THREADS: usize = 128;
 /// Tokens for a thread. It also loads the few before them, so longer runs save traffic and cost registers.
 const RUN: usize = 8;
+/// More taps than a run has tokens make it longer, up to this.
+const MOST_TAPS: usize = 12;
 
 /// The shape of a convolution.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +27,10 @@ impl ConvShape {
     /// Bytes of a sequence's state, which starts as zeros.
     pub fn state_bytes(&self) -> usize {
         4 * (self.taps - 1) * self.channels
+    }
+
+    fn run(&self) -> usize {
+        RUN.max(self.taps - 1)
     }
 
     fn vector(&self) -> usize {
@@ -57,13 +63,14 @@ impl Conv {
     /// Writes the kernel, and compiles nothing.
     pub fn new(shape: ConvShape, epilogue: &Epilogue) -> Result<Conv> {
         let ConvShape { channels, taps, x } = shape;
-        if !(1..=RUN + 1).contains(&taps) {
-            return Err(Error::Unsupported(format!("a convolution with {taps} taps: the limit is {}", RUN + 1)));
+        if !(1..=MOST_TAPS).contains(&taps) {
+            return Err(Error::Unsupported(format!("a convolution with {taps} taps: the limit is {MOST_TAPS}")));
         }
         let call = format!(
-            "conv<{channels}, {taps}, {}, {}, {RUN}>(parts_, count_, offset_, x_, taps_, end)",
+            "conv<{channels}, {taps}, {}, {}, {}>(parts_, count_, offset_, x_, taps_, end)",
             x.stride,
-            shape.vector()
+            shape.vector(),
+            shape.run()
         );
         let parameters = "const Part* parts_, int count_, u64 offset_, const float* x_, const float* taps_";
         Ok(Conv { shape, kernels: Kernels::new([epilogue.kernel("conv", &THREADS.to_string(), parameters, &call)]) })
@@ -77,7 +84,7 @@ impl Conv {
     /// Runs it. `end` holds the epilogue's arguments.
     pub fn launch(&self, stream: &Stream, inputs: &ConvInputs, end: &[&dyn Arg]) -> Result<()> {
         let ConvInputs { parts, state_offset, x, taps, dependent } = *inputs;
-        let grid = [self.shape.channels.div_ceil(THREADS * self.shape.vector()), parts.runs(RUN), 1];
+        let grid = [self.shape.channels.div_ceil(THREADS * self.shape.vector()), parts.runs(self.shape.run()), 1];
         let args: [&dyn Arg; _] =
             [&parts.address, &(parts.count as i32), &(state_offset as u64), &self.shape.x.address(x), &taps];
         self.kernels.launch(stream, 0, Launch { dependent, ..Launch::new(grid, THREADS) }, &[&args, end].concat())

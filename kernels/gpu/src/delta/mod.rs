@@ -49,7 +49,7 @@ impl DeltaRule {
 
     /// As [`Self::new`], for benchmarks of other tiles.
     pub fn with_values(info: &Info, shape: Delta, columns: [Columns; 5], values: usize) -> Result<DeltaRule> {
-        let Delta { key_heads, heads, size, epsilon } = shape;
+        let Delta { key_heads, heads, size, decays_by_key, epsilon } = shape;
         if ![32, 64, 128].contains(&size) {
             return Err(Error::Unsupported(format!("a delta rule with heads of {size}: the sizes are 32, 64 and 128")));
         }
@@ -63,7 +63,8 @@ impl DeltaRule {
             let text = format!(
                 "#include \"{header}.cuh\"
 constexpr DeltaShape S = {{.size = {size}, .heads = {heads}, .key_heads = {key_heads}, .q_stride = {q}, .k_stride = {k},
-    .v_stride = {v}, .decay_stride = {decay}, .beta_stride = {beta}, .epsilon = {epsilon:e}f}};
+    .v_stride = {v}, .decay_stride = {decay}, .beta_stride = {beta}, .epsilon = {epsilon:e}f,
+    .decays_by_key = {decays_by_key}}};
 KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{ {call}; }}"
             );
             Source::new(name, text)
@@ -72,7 +73,7 @@ KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{
             "static_assert(sizeof(ChunkStage<{size}, {values}>) == {}); delta_scan<S, {values}, {stages}>(parts, offset, rows, chunks)",
             stage_bytes(size, values)
         );
-        let kernels = Kernels::new([
+        let sources = [
             source("delta", "delta_tokens", (128, 2), "u64 offset", "delta_by_token<S>(parts, offset, rows)"),
             source(
                 "delta_chunks",
@@ -82,7 +83,8 @@ KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{
                 "delta_prepare<S>(parts, count, rows, chunks)",
             ),
             source("delta_chunks", "delta_states", (2 * values + 128, 1), "u64 offset, const Chunk<S>* chunks", &scan),
-        ]);
+        ];
+        let kernels = Kernels::new(sources.into_iter().take(if decays_by_key { PREPARE } else { SCAN + 1 }));
         Ok(DeltaRule { shape, columns, scan: (values, stages), kernels })
     }
 
@@ -98,13 +100,19 @@ KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{
 
     /// The scratch memory that [`DeltaRule::read`] needs for up to `tokens` tokens in up to `parts` parts.
     pub fn scratch_bytes(&self, tokens: usize, parts: usize) -> usize {
-        let Delta { key_heads, heads, size, .. } = self.shape;
-        Parts { address: 0, count: parts, tokens }.runs(CHUNK) * (key_heads * keys_bytes(size) + heads * MIX_BYTES)
+        let Delta { key_heads, heads, size, decays_by_key, .. } = self.shape;
+        let chunks = if decays_by_key { 0 } else { Parts { address: 0, count: parts, tokens }.runs(CHUNK) };
+        chunks * (key_heads * keys_bytes(size) + heads * MIX_BYTES)
     }
 
     /// For a few tokens, as a dependent launch: it reads the parts and their state while earlier kernels still run.
     pub fn write(&self, stream: &Stream, inputs: &DeltaInputs) -> Result<()> {
-        let launch = Launch::new([self.shape.heads * self.shape.size / 32, inputs.parts.count, 1], 128).dependent();
+        self.by_token(stream, inputs, true)
+    }
+
+    fn by_token(&self, stream: &Stream, inputs: &DeltaInputs, dependent: bool) -> Result<()> {
+        let grid = [self.shape.heads * self.shape.size / 32, inputs.parts.count, 1];
+        let launch = Launch { dependent, ..Launch::new(grid, 128) };
         self.kernels.launch(
             stream,
             BY_TOKEN,
@@ -115,6 +123,9 @@ KERNEL({threads}, {blocks}) {name}(const Part* parts, DeltaRows rows, {more}) {{
 
     /// For many tokens. `scratch` is a multiple of 16.
     pub fn read(&self, stream: &Stream, inputs: &DeltaInputs, scratch: u64) -> Result<()> {
+        if self.shape.decays_by_key {
+            return self.by_token(stream, inputs, false);
+        }
         let (Delta { key_heads, heads, size, .. }, (values, stages)) = (self.shape, self.scan);
         let (parts, rows) = (inputs.parts, self.rows(inputs));
         let launch = Launch::new([parts.runs(CHUNK), key_heads, 1], 128);

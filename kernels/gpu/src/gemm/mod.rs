@@ -30,6 +30,7 @@ pub struct MatrixShape {
 /// Multiplies many tokens with any matrix of one shape.
 pub struct Gemm {
     shape: MatrixShape,
+    groups: usize,
     sms: usize,
     tiles: Vec<Tile>,
     kernels: Kernels,
@@ -43,6 +44,16 @@ impl Gemm {
 
     /// As [`Self::new`], for benchmarks of other tiles.
     pub fn with_tiles(info: &Info, shape: MatrixShape, epilogue: &Epilogue, wishes: &[Tile]) -> Result<Gemm> {
+        Gemm::of(info, shape, 1, epilogue, wishes)
+    }
+
+    /// For `groups` matrices of this shape, one after another at multiples of 16 bytes, each of which meets its own
+    /// run of a token's row.
+    pub fn grouped(info: &Info, shape: MatrixShape, groups: usize, epilogue: &Epilogue) -> Result<Gemm> {
+        Gemm::of(info, shape, groups, epilogue, &TILES)
+    }
+
+    fn of(info: &Info, shape: MatrixShape, groups: usize, epilogue: &Epilogue, wishes: &[Tile]) -> Result<Gemm> {
         let MatrixShape { format, rows, cols } = shape;
         let (operands, can) = (Operands { formats: [format; 2], cols }.check()?, &info.capabilities);
         let mut tiles: Vec<_> = wishes.iter().map(|wish| wish.fitted(operands, can)).collect();
@@ -50,10 +61,10 @@ impl Gemm {
         tiles.retain(|tile| tile.overlaps(can) && tile.height() <= 2 * rows.next_multiple_of(32));
         tiles.extend(smallest);
         let kernels = Kernels::new(tiles.iter().map(|tile| {
-            let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}>(matrix_, x_, tokens_, end)");
+            let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}, {groups}>(matrix_, x_, tokens_, end)");
             epilogue.kernel("gemm", &tile.bounds(), "const u8* matrix_, const u16* x_, int tokens_", &call)
         }));
-        Ok(Gemm { shape, sms: info.sms, tiles, kernels })
+        Ok(Gemm { shape, groups, sms: info.sms, tiles, kernels })
     }
 
     /// Its kernels, to be compiled ahead together with others.
@@ -72,7 +83,7 @@ impl Gemm {
 
     /// Tiles along the tokens and along the rows.
     fn count(&self, tile: Tile, tokens: usize) -> [usize; 2] {
-        [tokens.div_ceil(tile.tokens), self.shape.rows.div_ceil(tile.height())]
+        [tokens.div_ceil(tile.tokens), self.groups * self.shape.rows.div_ceil(tile.height())]
     }
 
     /// The tile with which the busiest multiprocessor ends first. The costs are fitted to an H100: a block's time

@@ -1,5 +1,7 @@
 //! Every kernel against the plain reference, on this CPU.
 
+mod sparse;
+
 use std::sync::Arc;
 
 use hearth_quant::random::{self, values};
@@ -15,6 +17,8 @@ pub fn check() -> Vec<Check> {
     checker.experts();
     checker.attention();
     checker.delta_rule();
+    checker.sparse_attention();
+    checker.selection();
     checker.rows();
     checker.checks
 }
@@ -111,9 +115,9 @@ impl Checker {
     }
 
     fn delta_rule(&mut self) {
-        for size in [128, 40] {
-            let (with, tokens) = (Delta { key_heads: 2, heads: 4, size, epsilon: 1e-6 }, 38);
-            let widths = [2 * size, 2 * size, 4 * size, 4, 4];
+        for (size, decays_by_key) in [(128, false), (40, false), (72, true)] {
+            let (with, tokens) = (Delta { key_heads: 2, heads: 4, size, decays_by_key, epsilon: 1e-6 }, 38);
+            let widths = [2 * size, 2 * size, 4 * size, if decays_by_key { 4 * size } else { 4 }, 4];
             let mut inputs: [_; 5] = std::array::from_fn(|input| values(tokens * widths[input], input as u64));
             inputs[3].iter_mut().for_each(|log_decay| *log_decay = -0.2 * log_decay.abs());
             inputs[4].iter_mut().for_each(|beta| *beta = beta.abs());
