@@ -8,8 +8,8 @@ use std::sync::Arc;
 use hearth_models::{Model, Plugins};
 use serde::Deserialize;
 
-/// The fixtures: one for each architecture, and `mixtral`, which is `llama` with experts.
-pub const NAMES: [&str; 15] = [
+/// The fixtures: one for each architecture, and a second for those that come both dense and with experts.
+pub const NAMES: [&str; 16] = [
     "qwen35moe",
     "qwen35",
     "qwen3moe",
@@ -19,6 +19,7 @@ pub const NAMES: [&str; 15] = [
     "granitemoe",
     "flint",
     "gemma4",
+    "gemma4-dense",
     "kolibri1",
     "lfm2moe",
     "gpt-oss",

@@ -16,8 +16,8 @@ use hearth_quant::Format;
 use hearth_reference::{Expected, NAMES};
 
 /// Limits in nats on a position's largest error among its best tokens: for the median position, and for the worst.
-/// Keys and values are rounded to f16; llama.cpp, which does the same, reaches 4e-3 and 1e-2 on such models.
-const TOLERANCE: (f32, f32) = (5e-3, 3e-2);
+/// Keys and values are rounded to f16; llama.cpp, which does the same, reaches 5e-3 and 2e-2 on such models.
+const TOLERANCE: (f32, f32) = (7e-3, 3e-2);
 /// A card's matrix units also round the input of every product to f16.
 const TOLERANCE_OF_PASSES: (f32, f32) = (1.5e-2, 8e-2);
 

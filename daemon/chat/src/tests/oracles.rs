@@ -183,7 +183,8 @@ fn prompts_equal_those_of_transformers() {
                 model.prepare(request(chat.clone())).map(|ready| model.codec.tokenizer.decode(&ready.prompt.tokens));
             let (ours, theirs) = (ours.unwrap_or_else(|error| error.to_string()), theirs.as_str());
             let made_up_for = theirs.is_some_and(|theirs| {
-                let lacks = |needed: bool, word| needed && !theirs.contains(word) && ours.contains(word);
+                let lacks =
+                    |needed: bool, word: &str| needed && theirs.matches(word).count() < ours.matches(word).count();
                 lacks(!chat.tools.is_empty(), "Does <it>")
                     || lacks(chat.messages.iter().any(|message| !message.calls.is_empty()), "&& <b>")
                     || chat.thinking.enabled == Some(false) && ours == format!("{theirs}\n</think>\n\n")

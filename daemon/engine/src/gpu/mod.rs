@@ -4,6 +4,8 @@
 //! for memory. `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them there, and
 //! `mailbox` and `misses` serve the others. `place`, `load`, `delivery`, `lookups`, `steps` and `model` put it together.
 
+#[cfg(test)]
+mod any_model;
 mod arena;
 mod cache;
 mod card;
