@@ -72,7 +72,14 @@ impl Model {
             }
         }
         let (stream, mailbox) = (device.stream()?, Mailbox::new(device, layers)?);
-        let flags = !options.host_driven && !card.flags_failed.load(Relaxed) && mailbox.probe(&stream)?;
+        link.stream().sync()?;
+        let admit = || {
+            let arrived = device.event()?;
+            link.send(arena.address(0), &[0; ALIGN])?;
+            link.stream().record(&arrived)?;
+            Ok(arrived.is_done().map(drop)?)
+        };
+        let flags = !options.host_driven && !card.flags_failed.load(Relaxed) && mailbox.probe(&stream, admit)?;
         let mut cache = Cache::new(link, layers.clone(), slots, arena, dense.address(), options.fixed_placement);
         cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
         // Where experts never have to leave the card, their RAM is better left to the system. So it is where the file

@@ -95,8 +95,9 @@ impl Mailbox {
     }
 
     /// Whether a running kernel and the host see each other's flags. Some drivers show a write only at their next call,
-    /// do not start a launch before then, or return from it only when it has ended.
-    pub fn probe(&self, stream: &Stream) -> Result<bool> {
+    /// do not start a launch before then, or return from it, or from the copies that `meanwhile` queues, only when it has
+    /// ended.
+    pub fn probe(&self, stream: &Stream, meanwhile: impl FnOnce() -> Result<()>) -> Result<bool> {
         let (ticket, patience) = (u32::MAX, Duration::from_millis(100));
         let text = format!(
             "#include \"few_experts.cuh\"
@@ -114,6 +115,7 @@ KERNEL(1) probe(Post* post, Answer* answer) {{ announce(post, {ticket}u), await(
             std::thread::yield_now();
         }
         let seen = self.post(0, 0, ticket).is_some();
+        meanwhile()?;
         self.answer(0, ticket);
         stream.sync()?;
         Ok(!self.was_late(0) && seen)
