@@ -18,6 +18,8 @@ pub struct CardStatus {
     pub name: String,
     /// The most that the process may hold.
     pub budget_bytes: usize,
+    /// What this model has allocated: the next three, and the room that they leave.
+    pub held_bytes: usize,
     /// Dense weights and the buffers for writing.
     pub dense_bytes: usize,
     /// Resident experts.

@@ -29,6 +29,10 @@ impl Arena {
         self.memory.address() + offset as u64
     }
 
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
         self.ledger.lock().expect("the ledger does not panic")
     }

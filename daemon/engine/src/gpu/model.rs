@@ -163,6 +163,7 @@ impl Model {
         CardStatus {
             name: self.card.device.info().name.clone(),
             budget_bytes: self.card.budget,
+            held_bytes: self.dense.bytes() + cache.arena.bytes(),
             dense_bytes: self.dense.bytes(),
             expert_bytes: cache.slots.resident_bytes(),
             state_bytes: cache.arena.ledger().leased(),

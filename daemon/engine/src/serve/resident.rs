@@ -25,6 +25,8 @@ pub struct Resident {
     pub context: Option<usize>,
     /// The card's budget, if the model is on one.
     pub budget: Option<usize>,
+    /// What of it this model has allocated.
+    pub held: usize,
     /// Oldest first.
     pub sequences: Vec<Sequence>,
     /// Whether it takes no more requests, and is unloaded when it has none.
@@ -62,6 +64,7 @@ impl Resident {
             shelf: Shelf { root, model: model.name.as_str().into() },
             context: settings.context,
             budget: runner.status().card.map(|card| card.budget_bytes),
+            held: runner.status().card.map_or(0, |card| card.held_bytes),
             sequences: vec![],
             retiring: false,
             loaded: Instant::now(),

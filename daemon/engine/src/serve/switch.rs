@@ -95,7 +95,8 @@ impl Worker {
         let replaced = self.residents.iter().position(|resident| stale || resident.model.name == model.name);
         let size = |model: &Model| file_bytes(&model.gguf) + HEADROOM;
         let on_card = || self.residents.iter().enumerate().filter(|(_, resident)| resident.budget.is_some());
-        let needed = size(model) + on_card().map(|(_, resident)| size(&resident.model)).sum::<usize>();
+        // A small model may hold far more than its file, as room for its context.
+        let needed = size(model) + on_card().map(|(_, it)| size(&it.model).max(it.held)).sum::<usize>();
         let fits = on_card().all(|(_, resident)| Some(needed) <= resident.budget);
         let first = on_card().min_by_key(|(_, it)| (!it.retiring, !it.sequences.is_empty(), it.last_used));
         replaced.or(first.filter(|_| !fits).map(|(index, _)| index))
