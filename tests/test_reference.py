@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from conftest import Serve
 from fixtures import MODELS, check, expected
-from harness import Daemon
+from harness import Daemon, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +41,20 @@ def test_beside_other_requests(daemon: Daemon, name: str) -> None:
         jobs += [pool.submit(check, daemon.tcp, name, echo=n == 0, written=n) for n in (0, 1, 7)]
         for job in jobs:
             job.result()
+
+
+def test_kv_in_8_bits_is_close_and_shares_no_cached_state(serve: Serve) -> None:
+    daemon, prompt = serve(models=[MODELS["qwen3"]]), expected("qwen3")["prompt"]
+
+    def ask() -> tuple[int, list[float]]:
+        request = {"model": "qwen3", "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 4}
+        reply = daemon.tcp.call("/v1/completions", request)
+        best = sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], best
+
+    _, whole = ask()
+    assert ask()[0] > 0
+    daemon.config.write_text('[models.qwen3]\nkv = "q8"')
+    packed = wait_for(lambda: answer[1] if (answer := ask())[0] == 0 else None)
+    assert packed != whole and packed == pytest.approx(whole, abs=0.1)
+    assert ask()[0] > 0

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::logits::{RUN, Row};
 use crate::plan::Cost;
-use crate::runner::{Result, Runner, RunnerOptions};
+use crate::runner::{Result, Runner};
 use crate::state::{Kind, PAGE, Part, Region};
 use crate::{Machine, Placement, Settings};
 
@@ -65,7 +65,7 @@ pub struct Share {
 /// Loads the model and, at each depth that fits its context, reads a fresh prompt and writes `tokens` tokens.
 pub fn bench(settings: &Settings, model: &Model, depths: &[usize], tokens: usize) -> Result<Report> {
     let machine = Machine::new(&settings.machine())?;
-    let options = RunnerOptions { context: settings.of(&model.name).context };
+    let options = settings.of(&model.name).runner();
     let mut runner = Runner::load(&machine, &model.gguf, &model.graph, &options)?;
     let (ram_bandwidth, card_bandwidth) = (ram_bandwidth(&machine), runner.card_bandwidth()?);
     let (mut random, context) = (fastrand::Rng::with_seed(0), runner.context());

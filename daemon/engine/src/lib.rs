@@ -20,6 +20,7 @@ pub use bench::{Depth, Report, Share, bench};
 pub use forecast::Forecast;
 pub use gpu::check as check_fused;
 pub use hardware::{Check, Hardware};
+pub use hearth_quant::Kv;
 pub use logits::{Logits, RUN, Row};
 pub use machine::{Fit, GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};

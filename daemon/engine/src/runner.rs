@@ -2,7 +2,7 @@
 
 use hearth_models::Gguf;
 use hearth_plugin::Graph;
-use hearth_quant::Matrix;
+use hearth_quant::{Kv, Matrix};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cpu::Segment;
@@ -51,6 +51,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct RunnerOptions {
     /// The longest sequence, where less than the model allows.
     pub context: Option<usize>,
+    /// How layers that attend to every token keep their keys and values.
+    pub kv: Kv,
 }
 
 /// A loaded model. The CPU runs its first layers, which may be none or all, and the card the others.
@@ -74,7 +76,7 @@ impl Runner {
     /// Validates the graph, plans it and places it. A card that cannot take the model is passed over with a warning.
     pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
         let (mut checked, ram) = (Checked::new(file, graph)?, machine.ram());
-        checked.paged = file_bytes(file) > ram;
+        (checked.paged, checked.kv) = (file_bytes(file) > ram, options.kv);
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let on_card = machine.card().and_then(|card| {
             let Some(card) = card else { return Ok(None) };
@@ -108,7 +110,8 @@ impl Runner {
 
     /// What [`Runner::load`] would put where if no other model were loaded. It compiles and allocates nothing.
     pub fn forecast(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Forecast> {
-        let checked = Checked::new(file, graph)?;
+        let mut checked = Checked::new(file, graph)?;
+        checked.kv = options.kv;
         let context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let on_card = machine.card().and_then(|card| {
             let Some(card) = card else { return Ok(None) };
@@ -218,7 +221,7 @@ impl Runner {
         self.host_bytes(kind) + self.card().map_or(0, |model| model.bytes(kind))
     }
 
-    /// Saved state fits only a runner of the same model and layout.
+    /// Saved state fits only a runner of the same model and layout. Each [`Kv`] has pages of another size.
     pub fn layout(&self) -> u64 {
         let sizes = [Kind::Page, Kind::Block].map(|kind| [STATE_VERSION, self.host_bytes(kind), self.bytes(kind)]);
         xxh3_64(bytemuck::cast_slice(&sizes))

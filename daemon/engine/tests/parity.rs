@@ -3,6 +3,7 @@
 mod large;
 mod layouts;
 mod limits;
+mod packed;
 mod served;
 
 use std::iter::repeat_n;
@@ -180,17 +181,21 @@ fn step(runner: &mut Runner, sequences: &mut [Sequence]) -> bool {
     true
 }
 
+/// The largest error in the log-probabilities of a position's best tokens.
+fn error_at(row: &[f32], expected: &Expected, position: usize) -> f32 {
+    let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
+    let best = expected.top_ids[position].iter().zip(&expected.top_logprobs[position]);
+    best.map(|(&id, want)| (row[id as usize] - total - want).abs()).max_by(f32::total_cmp).unwrap()
+}
+
 fn judge(case: &str, logits: &[Vec<f32>], expected: &Expected, tolerance: (f32, f32)) {
     assert_eq!(logits.len(), expected.top_ids.len(), "{case}");
-    let error_at = |position: usize| {
-        let row = &logits[position];
-        let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
-        let best = expected.top_ids[position].iter().zip(&expected.top_logprobs[position]);
-        let error = best.map(|(&id, want)| (row[id as usize] - total - want).abs()).max_by(f32::total_cmp).unwrap();
+    let bounded = |position: usize| {
+        let error = error_at(&logits[position], expected, position);
         assert!(error < tolerance.1, "{case}: off by {error} at position {position}");
         error
     };
-    let mut errors: Vec<_> = (0..logits.len()).map(error_at).collect();
+    let mut errors: Vec<_> = (0..logits.len()).map(bounded).collect();
     errors.sort_by(f32::total_cmp);
     let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
     println!("{case}: median {median:.1e}, worst {worst:.1e}");

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hearth_cpu::{Kernels, Level, Past, Pool, Scratch};
-use hearth_quant::{Delta, Format, Function, Heads, Route, Stack, random};
+use hearth_quant::{Delta, Format, Function, Heads, Kv, Route, Stack, random};
 
 /// More than any cache holds.
 const COLD: usize = 768 << 20;
@@ -103,9 +103,10 @@ fn experts(kernels: &mut Kernels) {
 }
 
 fn attention(kernels: &mut Kernels) {
-    for (heads, kv_heads, size) in [(16, 8, 64), (32, 8, 128), (16, 2, 256)] {
+    let shapes = [(16, 8, 64), (32, 8, 128), (16, 2, 256)];
+    for (kept, (heads, kv_heads, size)) in [Kv::F16, Kv::Q8].into_iter().flat_map(|kv| shapes.map(|it| (kv, it))) {
         let with = Heads { heads, kv_heads, size, scale: 0.1, window: None, sinks: None };
-        let (bytes, mut memory) = (hearth_cpu::page_bytes(&with, 256), Scratch::default());
+        let (bytes, mut memory) = (hearth_cpu::page_bytes(&with, 256, kept), Scratch::default());
         let memory = memory.take::<u8>(COLD / 3);
         memory.fill(0x2c);
         let pages: Vec<_> = memory.chunks_exact_mut(bytes).map(std::ptr::from_mut).collect();
@@ -113,7 +114,8 @@ fn attention(kernels: &mut Kernels) {
         let [writing, reading] = [1, 256].map(|tokens| {
             let (q, kv) = (&x[..tokens * heads * size], &x[..tokens * kv_heads * size]);
             time(|n| {
-                let past = Past { pages: &pages[n % (pages.len() / 17) * 17..], page_tokens: 256, start: 4096 };
+                let past =
+                    Past { pages: &pages[n % (pages.len() / 17) * 17..], page_tokens: 256, start: 4096, kv: kept };
                 // SAFETY: the pages are this function's own.
                 unsafe { kernels.attend(&with, &past, [q, kv, kv], out.take(q.len())) };
             })
@@ -121,7 +123,7 @@ fn attention(kernels: &mut Kernels) {
         let (bytes, sums) = (16.0 * bytes as f64 / 1e9, (256 * 4224 * 2 * heads * size) as f64 / 1e9);
         let (writing, reading) = (bytes / writing, sums / reading);
         println!(
-            "attention at 4096, {heads}/{kv_heads} heads of {size}: {writing:.1} GB/s, {reading:.0} G multiply-adds/s"
+            "{kept:?} attention at 4096, {heads}/{kv_heads} heads of {size}: {writing:.1} GB/s, {reading:.0} G multiply-adds/s"
         );
     }
 }

@@ -3,21 +3,22 @@
 //! A page holds, for each key head, blocks of 128 tokens. A block is panels in the order in which they are read:
 //! the keys of 32 tokens each, transposed, and then 32 columns each of all values. A piece of work takes the queries
 //! of some tokens that share a key head, and where that makes too few pieces, only a stretch of the context.
+//! A block that is kept in 8 bits ([`packed`]) is turned into `f16` before it is read.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use hearth_quant::Heads;
+use hearth_quant::{Heads, Kv, kv};
 
 use crate::memory::Grid;
 use crate::panel::{self, F16, Panels, ROWS, Strip, WIDTH};
 use crate::product::piece;
 use crate::rows::{load_some, update};
 use crate::simd::{MAX_LANES, Vector, dispatch};
-use crate::{Kernels, with_scratch};
+use crate::{Kernels, packed, with_scratch};
 
 /// Tokens in a block.
-const BLOCK: usize = 128;
+pub(crate) const BLOCK: usize = 128;
 /// Queries that share one reading of the keys and values.
 const QUERIES: usize = 96;
 /// Pieces that are enough for any number of threads. It is fixed because cutting the context changes the rounding.
@@ -25,7 +26,7 @@ const PIECES: usize = 64;
 /// How far prefetches run ahead within a page.
 const LEAD_BYTES: usize = 8 << 10;
 
-type Halves = [u16; WIDTH];
+pub(crate) type Halves = [u16; WIDTH];
 
 /// One sequence's keys and values in one layer.
 pub struct Past<'a> {
@@ -36,15 +37,17 @@ pub struct Past<'a> {
     pub page_tokens: usize,
     /// The position of the first new token.
     pub start: usize,
+    /// How the pages keep them.
+    pub kv: Kv,
 }
 
 // SAFETY: only `attend` follows the pointers, under its own contract.
 unsafe impl Sync for Past<'_> {}
 
 /// Bytes for the keys and values of `tokens`, a multiple of 128.
-pub fn page_bytes(with: &Heads, tokens: usize) -> usize {
+pub fn page_bytes(with: &Heads, tokens: usize, kv: Kv) -> usize {
     assert!(tokens.is_multiple_of(BLOCK));
-    with.kv_heads * tokens / BLOCK * block_strips(with) * size_of::<Halves>()
+    with.kv_heads * tokens / BLOCK * block_strips(with, kv) * size_of::<Halves>()
 }
 
 /// The tokens in a ring for this window: what the oldest query sees of the past, and a block of new ones.
@@ -56,13 +59,14 @@ fn key_strips(with: &Heads) -> usize {
     BLOCK / WIDTH * with.size
 }
 
-fn block_strips(with: &Heads) -> usize {
-    key_strips(with) + with.size.div_ceil(WIDTH) * BLOCK
+fn block_strips(with: &Heads, kv: Kv) -> usize {
+    assert!(kv == Kv::F16 || with.size.is_multiple_of(kv::RUN));
+    kv.bytes(key_strips(with) + with.size.div_ceil(WIDTH) * BLOCK) / 2
 }
 
 impl Past<'_> {
     fn block(&self, with: &Heads, head: usize, block: usize) -> *mut [Halves] {
-        let (blocks, strips) = (self.page_tokens / BLOCK, block_strips(with));
+        let (blocks, strips) = (self.page_tokens / BLOCK, block_strips(with, self.kv));
         let (page, start) = (self.pages[block / blocks % self.pages.len()], (head * blocks + block % blocks) * strips);
         assert!((start + strips) * size_of::<Halves>() <= page.len());
         std::ptr::slice_from_raw_parts_mut(page.cast::<Halves>().wrapping_add(start), strips)
@@ -107,10 +111,13 @@ impl Kernels {
             let (head, block) = (index / new_blocks, first_block + index % new_blocks);
             // SAFETY: the caller lends the pages, and this block of this head is this piece's alone.
             let strips = unsafe { &mut *past.block(with, head, block) };
-            let (keys, values) = strips.split_at_mut(key_strips(with));
             dispatch!(level, V => for position in past.start.max(block * BLOCK)..end.min((block + 1) * BLOCK) {
                 let at = ((position - past.start) * with.kv_heads + head) * size;
-                append::<V>(&k[at..][..size], &v[at..][..size], position % BLOCK, keys, values);
+                let (key, value) = (&k[at..][..size], &v[at..][..size]);
+                match past.kv {
+                    Kv::F16 => append::<V>(key, value, position % BLOCK, strips),
+                    Kv::Q8 => packed::append(key, value, position % BLOCK, strips),
+                }
             });
         });
 
@@ -131,7 +138,13 @@ impl Kernels {
             dispatch!(level, V => merge::<V>(records, sink, out));
         };
         let scan = |tile: &Tile, blocks: Range<usize>, records: &mut [Strip]| {
-            with_scratch(tile_len * size, |scaled| dispatch!(level, V => tile.scan::<V>(q, blocks, scaled, records)));
+            let expanded = if past.kv == Kv::Q8 { block_strips(with, Kv::F16) } else { 0 };
+            with_scratch(tile_len * size, |scaled| {
+                with_scratch(
+                    expanded,
+                    |halves| dispatch!(level, V => tile.scan::<V>(q, blocks, scaled, halves, records)),
+                );
+            });
         };
 
         let pieces = tiles * with.kv_heads;
@@ -169,7 +182,8 @@ fn seen(with: &Heads, position: usize) -> Range<usize> {
 
 /// Stores one token's key and value, held to the range of `f16`.
 #[inline(always)]
-fn append<V: Vector>(key: &[f32], value: &[f32], slot: usize, keys: &mut [Halves], values: &mut [Halves]) {
+fn append<V: Vector>(key: &[f32], value: &[f32], slot: usize, block: &mut [Halves]) {
+    let (keys, values) = block.split_at_mut(BLOCK / WIDTH * key.len());
     let (low, high) = (V::splat(-65504.0), V::splat(65504.0));
     let keys = &mut keys[slot / WIDTH * key.len()..][..key.len()];
     for at in (0..key.len()).step_by(V::LANES) {
@@ -200,9 +214,16 @@ impl Tile<'_> {
         query / group * self.with.heads + self.head * group + query % group
     }
 
-    /// Makes each query's record for these blocks.
+    /// Makes each query's record for these blocks. `halves` has room for one as `f16`, unless they are that already.
     #[inline(always)]
-    fn scan<V: Vector>(&self, q: &[f32], blocks: Range<usize>, scaled: &mut [f32], records: &mut [Strip]) {
+    fn scan<V: Vector>(
+        &self,
+        q: &[f32],
+        blocks: Range<usize>,
+        scaled: &mut [f32],
+        halves: &mut [Halves],
+        records: &mut [Strip],
+    ) {
         let (with, size, count) = (self.with, self.with.size, self.queries.len());
         let (columns, group) = (size.div_ceil(WIDTH), with.heads / with.kv_heads);
         let mut sees = [const { 0..0 }; QUERIES];
@@ -218,19 +239,26 @@ impl Tile<'_> {
         let mut scores = Scores([[[0.0; WIDTH]; BLOCK / WIDTH]; ROWS]);
         for block in blocks.start.max(sees[0].start / BLOCK)..blocks.end.min(sees[count - 1].end.div_ceil(BLOCK)) {
             // SAFETY: `attend`'s caller lends the pages, and nothing writes to them in this job.
-            let strips: &[[u8; 2 * WIDTH]] = bytemuck::cast_slice(unsafe { &*self.past.block(with, self.head, block) });
+            let kept = unsafe { &*self.past.block(with, self.head, block) };
+            let strips: &[[u8; 2 * WIDTH]] = bytemuck::cast_slice(match self.past.kv {
+                Kv::F16 => kept,
+                Kv::Q8 => {
+                    packed::expand::<V>(kept, key_strips(with), halves);
+                    halves
+                }
+            });
             let (keys, values) = strips.split_at(key_strips(with));
-            let key_bytes = size_of_val(keys);
+            let [key_bytes, strip_bytes] = [keys.len(), 1].map(|strips| self.past.kv.bytes(strips * WIDTH));
             let inside = |position: usize| position.saturating_sub(block * BLOCK).min(BLOCK);
             // One pass over a block prefetches just ahead. Several each prefetch their part of the next block.
-            let (bytes, last) = (size_of_val(strips), sees[count - 1].end.div_ceil(BLOCK) - 1);
-            let target = match passes {
-                1 => strips.as_ptr().addr() + LEAD_BYTES,
+            let (bytes, last) = (size_of_val(kept), sees[count - 1].end.div_ceil(BLOCK) - 1);
+            let target = match (passes, self.past.kv) {
+                (1, Kv::F16) => strips.as_ptr().addr() + LEAD_BYTES,
                 _ => self.past.block(with, self.head, last.min(block + 1)).addr(),
             };
             for (pass, first) in (0..count).step_by(rows).enumerate() {
                 let sees = &sees[first..count.min(first + rows)];
-                let ahead = |offset| (target + (pass * bytes + offset) / passes, size_of::<Halves>().div_ceil(passes));
+                let ahead = |offset| (target + (pass * bytes + offset) / passes, strip_bytes.div_ceil(passes));
                 let (start, end) = (inside(sees[0].start), inside(sees[sees.len() - 1].end));
                 if start >= end {
                     continue;

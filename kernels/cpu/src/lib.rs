@@ -9,6 +9,7 @@ mod delta;
 mod experts;
 mod host;
 mod memory;
+mod packed;
 mod panel;
 mod pool;
 mod product;

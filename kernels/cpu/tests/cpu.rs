@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hearth_cpu::{Kernels, Level, Past, Pool};
-use hearth_quant::{Check, Format, Function, Heads, Matrix, Route, random, reference};
+use hearth_quant::{Check, Format, Function, Heads, Kv, Matrix, Route, random, reference};
 
 #[test]
 fn every_kernel_matches_the_reference_at_every_level() {
@@ -58,29 +58,32 @@ fn the_largest_codes_overflow_nothing() {
 #[test]
 fn attention_of_any_shape_is_right_in_every_value() {
     let mut rng = fastrand::Rng::with_seed(2);
-    for seed in 0..20 {
-        let (kv_heads, group, size) = (rng.usize(1..3), rng.usize(1..9), rng.usize(1..50));
+    for seed in 0..26 {
+        let (kv, size) = if seed < 20 { (Kv::F16, rng.usize(1..50)) } else { (Kv::Q8, 16 * rng.usize(1..5)) };
+        let (kv_heads, group) = (rng.usize(1..3), rng.usize(1..9));
         let (sinks, window) = (random::values(kv_heads * group, seed), rng.bool().then(|| rng.usize(1..400)));
         let sinks = rng.bool().then_some(&sinks[..]);
         let with = Heads { heads: kv_heads * group, kv_heads, size, scale: 0.7, window, sinks };
         let steps = [rng.usize(1..600), 1, rng.usize(1..30)];
         let (tokens, widths) = (steps.iter().sum::<usize>(), [with.heads, kv_heads, kv_heads].map(|n| n * size));
         let [q, k, v] = [0, 1, 2].map(|i| random::values(tokens * widths[i], 3 * seed + i as u64));
-        let want = reference::attention(&with, &q[(steps[0] - 1) * widths[0]..], &k, &v);
+        let mut kept = [k.clone(), v.clone()];
+        kept.iter_mut().for_each(|rows| kv.round(rows));
+        let want = reference::attention(&with, &q[(steps[0] - 1) * widths[0]..], &kept[0], &kept[1]);
         for mut kernels in at_every_level() {
-            let mut memory = vec![vec![u16::MAX; hearth_cpu::page_bytes(&with, 256) / 2]; 3];
+            let mut memory = vec![vec![u16::MAX; hearth_cpu::page_bytes(&with, 256, kv) / 2]; 3];
             let pages: Vec<_> = memory.iter_mut().map(|page| &raw mut *bytemuck::cast_slice_mut(page)).collect();
             let (mut got, mut start) = (vec![f32::NAN; q.len()], 0);
             for len in steps {
                 let rows = |i: usize| start * widths[i]..(start + len) * widths[i];
                 let (past, inputs) =
-                    (Past { pages: &pages, page_tokens: 256, start }, [&q[rows(0)], &k[rows(1)], &v[rows(2)]]);
+                    (Past { pages: &pages, page_tokens: 256, start, kv }, [&q[rows(0)], &k[rows(1)], &v[rows(2)]]);
                 // SAFETY: the pages are this test's own.
                 unsafe { kernels.attend(&with, &past, inputs, &mut got[rows(0)]) };
                 start += len;
             }
             let close = got.iter().rev().zip(want.iter().rev()).all(|(got, want)| (got - want).abs() < 2e-3);
-            assert!(close, "{with:?}, steps of {steps:?}");
+            assert!(close, "{with:?} in {kv:?}, steps of {steps:?}");
         }
     }
 }

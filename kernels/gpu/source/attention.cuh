@@ -1,5 +1,5 @@
 // Causal softmax attention over f16 keys and values (ring.cuh), tiled as in FlashAttention-2, for reading and writing
-// alike.
+// alike. Where they are PACKED in 8 bits (packed.cuh), each tile becomes f16 in shared memory.
 //
 // A block takes ROWS rows (attention_jobs.cuh) through its keys, KEYS at a time. Its warps form TEAMS teams of TEAM
 // warps, and a team owns BANDS bands of 16 rows. Within a team, each warp scores its share of the keys and then sums
@@ -8,6 +8,7 @@
 // heads. Where shared memory holds too few keys to share out, each warp of a team scores them all.
 #pragma once
 #include "attention_jobs.cuh"
+#include "packed.cuh"
 
 // Rows of SIZE halves in shared memory, placed so that ldmatrix meets no bank conflict. A chunk is 16 bytes.
 template <u32 SIZE> struct HalfRows {
@@ -229,7 +230,8 @@ template <class S> struct AttentionWarp {
 template <class S> DEVICE void attend(const AttentionArgs& args) {
     using Warp = AttentionWarp<S>;
     using Rows = typename Warp::Rows;
-    constexpr u32 SPAN = S::Kept::SPAN, TO_VALUES = S::KV_HEADS * SPAN * S::SIZE;
+    // ROW is what a head takes of a span for each position, in halves.
+    constexpr u32 SPAN = S::Kept::SPAN, ROW = S::PACKED ? S::SIZE / 16 * 9 : S::SIZE, TO_VALUES = S::KV_HEADS * SPAN * ROW;
     dependent_release();
     const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
     if (!job.splits) return;
@@ -241,7 +243,7 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     auto keys_of = [&](u32 tile) {
         u32 key = min(key_of(tile), (end - 1) / S::KEYS * S::KEYS);
         const u16* layer = (const u16*)typename S::Kept{args.layer_offset, args.spill}.span(job.part, key);
-        return layer + (job.kv_head() * SPAN + key % SPAN) * S::SIZE;
+        return layer + (job.kv_head() * SPAN + key % SPAN) * ROW;
     };
 
     // In a large block half of the warps lead. They copy the keys and weigh first, while the others copy the values and
@@ -249,15 +251,22 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     Warp warp;
     constexpr bool STAGGERED = S::TEAMS >= 4 && HAS_ASYNC_COPY;
     const bool leads = STAGGERED && warp.team < S::TEAMS / 2, weighs_first = Warp::SCORERS > 1 && leads;
+    constexpr u32 COPIERS = Warp::THREADS / (STAGGERED ? 2 : 1);
+    using Codes = PackedRows<Rows, S::KEYS, COPIERS>;
     // Rows past the end may hold NaNs, which a weight of zero would not remove.
     auto fetch = [&](bool values, const u16* keys, u32 tile) {
         if (STAGGERED && leads == values) return;
         u8* to = (values ? warp.shared.v : warp.shared.k)[tile % S::STAGES];
         auto source = [=](u32 first, u32 down) { return keys + values * TO_VALUES + first * S::SIZE + down * S::SIZE; };
-        Rows::template fetch<S::KEYS, Warp::THREADS / (STAGGERED ? 2 : 1)>(to, end - key_of(tile), source);
+        if constexpr (S::PACKED) Codes::fetch(to, end - key_of(tile), source(0, 0));
+        else Rows::template fetch<S::KEYS, COPIERS>(to, end - key_of(tile), source);
+    };
+    auto expand = [&](bool values, u32 tile) {
+        if (!S::PACKED || (STAGGERED && leads == values) || tile >= tiles) return;
+        Codes::expand((values ? warp.shared.v : warp.shared.k)[tile % S::STAGES]);
     };
     auto prefetch = [&](const u16* keys) {
-        NO_UNROLL for (u32 at = threadIdx.x * 64; at < S::KEYS * S::SIZE; at += Warp::THREADS * 64)
+        NO_UNROLL for (u32 at = threadIdx.x * 64; at < S::KEYS * ROW; at += Warp::THREADS * 64)
             prefetch_l2(keys + at), prefetch_l2(keys + TO_VALUES + at);
     };
 
@@ -283,6 +292,8 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
         const u16 *due_keys = keys_of(max(due, 0)), *next = EARLY_KEYS ? keys_of(tile + 1) : nullptr;
         const bool more = tile + 1 < tiles;
         copy_wait();
+        expand(false, tile);
+        if (S::STAGES > 1) expand(true, tile - 1);
         __syncthreads();
         if (due > 0 && due < (int)tiles) fetch(true, due_keys, due);
         if (!EARLY_KEYS) next = keys_of(tile + 1);
@@ -295,7 +306,7 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
             int key = key_of(tile);
             if (key + S::KEYS - 1 > first_position || end - key > args.window) warp.mask(job, key, args.window);
         }
-        if (S::STAGES == 1) copy_wait(), __syncthreads();
+        if (S::STAGES == 1) copy_wait(), expand(true, tile - 1), __syncthreads();
         if (!EARLY_KEYS && more) fetch(false, next, tile + 1);
         if (weighs_first && tile < tiles) warp.weigh(tile, args.scale * LOG2_E);
         if (tile > 0) warp.add_values(tile - 1);

@@ -47,8 +47,10 @@ impl Segment {
         for step in &mut plan.steps {
             let bytes = match step {
                 Step::Attention(step) => match step.window {
-                    Some(window) => [0, hearth_cpu::page_bytes(&step.heads(), hearth_cpu::ring_tokens(window))],
-                    None => [hearth_cpu::page_bytes(&step.heads(), PAGE), 0],
+                    Some(window) => {
+                        [0, hearth_cpu::page_bytes(&step.heads(), hearth_cpu::ring_tokens(window), step.kv)]
+                    }
+                    None => [hearth_cpu::page_bytes(&step.heads(), PAGE, step.kv), 0],
                 },
                 Step::DeltaRule(step) => [0, 4 * hearth_cpu::delta_state_len(&step.shape())],
                 Step::Conv(step) => {

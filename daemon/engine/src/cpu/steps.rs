@@ -72,7 +72,7 @@ impl Work {
                 Some(window) => (vec![within(part.block.host(), &state[1])], hearth_cpu::ring_tokens(window)),
                 None => (part.pages.iter().map(|page| within(page.host(), &state[0])).collect(), PAGE),
             };
-            let past = Past { pages: &pages, page_tokens, start: part.start };
+            let past = Past { pages: &pages, page_tokens, start: part.start, kv: step.kv };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
             // SAFETY: the part keeps its state alive, and no other sequence writes to those that get new rows.
             unsafe { self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width)) };

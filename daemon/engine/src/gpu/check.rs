@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hearth_cpu::{Level, Pool};
 use hearth_gpu::Device;
 use hearth_plugin::{Pairing, Sinkhorn};
-use hearth_quant::{Check, Format, Function, Matrix, Mixing, random};
+use hearth_quant::{Check, Format, Function, Kv, Matrix, Mixing, random};
 
 use super::{Card, Model, Placed};
 use crate::cpu::Segment;
@@ -24,7 +24,8 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
         let card = Arc::new(Card::new(device, &MachineOptions { gpu, ..MachineOptions::default() })?);
         let mut cases: Vec<_> =
             formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
-        cases.push((Format::Q8_0, attention, "attention"));
+        cases.push((Format::Q8_0, |_| attention(Kv::F16), "attention"));
+        cases.push((Format::Q8_0, |_| attention(Kv::Q8), "attention in 8 bits"));
         cases.push((Format::Q8_0, blocks, "streams and blocks"));
         let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| {
             Placed::of(&card, [body(format), head(format)], format)
@@ -108,13 +109,16 @@ fn experts(format: Format) -> Plan {
     )
 }
 
-fn attention(_: Format) -> Plan {
+fn attention(kv: Kv) -> Plan {
     let turned = |pairing| {
         let (x, frequencies) = (Box::new(normed(64)), random::values(16, 6).into());
         row(Term::Rope { x, head_size: 64, pairing, frequencies, amplitude: 1.25, lag: 3 })
     };
     let (q, k, v) = (turned(Pairing::Halves), turned(Pairing::Neighbours), *input());
-    plan(Step::Attention(Attention { q, k, v, head_size: 64, scale: 0.25, window: None, sinks: None, out: 1 }), WIDTH)
+    plan(
+        Step::Attention(Attention { q, k, v, head_size: 64, scale: 0.25, window: None, sinks: None, kv, out: 1 }),
+        WIDTH,
+    )
 }
 
 /// Mixes four streams, multiplies them by groups, pools them, attends to that, and scales it by a looked-up row.
@@ -184,7 +188,8 @@ mod tests {
             let card = Card::new(&device, &MachineOptions::default()).unwrap();
             for (body, format) in [
                 (experts(Format::Q4_K), Format::Q6_K),
-                (attention(Format::F16), Format::F16),
+                (attention(Kv::F16), Format::F16),
+                (attention(Kv::Q8), Format::F16),
                 (blocks(Format::Q8_0), Format::Q8_0),
             ] {
                 let placed = Placed::of(&card, [body, head(format)], format).unwrap();

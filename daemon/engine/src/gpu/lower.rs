@@ -257,8 +257,8 @@ impl Writer<'_, '_> {
     }
 
     fn attention(&mut self, step: &plan::Attention) -> Result<()> {
-        let plan::Attention { head_size: size, scale, window, out, .. } = *step;
-        let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size, window };
+        let plan::Attention { head_size: size, scale, window, kv, out, .. } = *step;
+        let shape = Shape { heads: step.q.width / size, kv_heads: step.k.width / size, size, window, kv };
         if !self.all.attentions.contains_key(&shape) {
             self.all.attentions.insert(shape, Arc::new(Attention::new(self.all.device.info(), shape)?));
         }
@@ -274,16 +274,20 @@ impl Writer<'_, '_> {
         let mut body = format!("if (blockIdx.y == 0) store_rows({}, (u16*){});", code.row(&step.q), code.argument(q));
         let (parts, tokens) = (code.argument(Operand::Parts), code.argument(Operand::Tokens));
         let (offset, spill) = (code.argument(Operand::Value(layer_offset as u64)), code.argument(scratch));
+        let (header, append) = match kv {
+            hearth_quant::Kv::F16 => ("row.cuh", "append_rows"),
+            hearth_quant::Kv::Q8 => ("row_packed.cuh", "append_packed"),
+        };
         for (index, value) in [&step.k, &step.v].into_iter().enumerate() {
             body += &format!(
-                "\nif (blockIdx.y == {}) append_rows<{size}, {}>({}, (const Part*){parts}, (const Token*){tokens}, \
+                "\nif (blockIdx.y == {}) {append}<{size}, {}>({}, (const Part*){parts}, (const Token*){tokens}, \
                  {kept}{{{offset}, {spill}}});",
                 index + 1,
                 index * shape.kv_heads,
                 code.row(value)
             );
         }
-        let kernel = code.kernel("attention_inputs", "row.cuh", &ROW_THREADS.to_string(), &body);
+        let kernel = code.kernel("attention_inputs", header, &ROW_THREADS.to_string(), &body);
         let kernel = self.fused(kernel);
         self.push_rows(kernel, 3);
 

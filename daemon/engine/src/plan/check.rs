@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use hearth_models::Gguf;
 use hearth_plugin::{Graph, Id, Op, Weight};
-use hearth_quant::{Matrix, Stack};
+use hearth_quant::{Kv, Matrix, Stack};
 
 use super::{Lookup, sparse, weights};
 
@@ -32,6 +32,8 @@ pub struct Checked<'a> {
     pub table: Matrix,
     /// Whether the file is larger than RAM, which its plans are then told.
     pub paged: bool,
+    /// How its plans keep the keys and values of layers that see every token.
+    pub kv: Kv,
 }
 
 macro_rules! ensure {
@@ -52,7 +54,7 @@ impl<'a> Checked<'a> {
         };
         let table = weights::matrix(file, table).map_err(Invalid)?;
         let (widths, context) = (vec![table.cols], graph.context);
-        let mut checked = Checked { file, ops: &graph.ops, widths, context, table, paged: false };
+        let mut checked = Checked { file, ops: &graph.ops, widths, context, table, paged: false, kv: Kv::F16 };
         for (id, op) in graph.ops.iter().enumerate().skip(1) {
             let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
             checked.widths.push(width);

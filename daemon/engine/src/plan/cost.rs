@@ -66,7 +66,7 @@ impl Step {
                 of("dense products", matrices().map(|m| m.data.len()).sum(), matrices().map(|m| m.rows * m.cols).sum())
             }
             Step::Attention(step) => Cost {
-                per_position: [step.k.width, step.q.width].map(|width| 4.0 * width as f64),
+                per_position: [step.kv.bytes(2 * step.k.width) as f64, 4.0 * step.q.width as f64],
                 window: step.window.unwrap_or(usize::MAX),
                 ..Cost::none("attention")
             },

@@ -80,6 +80,8 @@ impl Planner<'_> {
                 scale: with.scale,
                 window: with.window,
                 sinks: self.vector(&with.sinks)?,
+                // A ring does not grow, so there is little to save.
+                kv: if with.window.is_some() { hearth_quant::Kv::F16 } else { self.graph.kv },
                 out: self.result(id, false),
             }),
             Op::GroupedLinear { x, weight } => {

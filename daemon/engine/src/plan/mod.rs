@@ -16,7 +16,7 @@ use std::ops::RangeInclusive;
 pub use check::{Checked, Invalid};
 pub use cost::Cost;
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
-use hearth_quant::{Activation, Matrix, Mixing, Stack};
+use hearth_quant::{Activation, Kv, Matrix, Mixing, Stack};
 pub use lookup::Lookup;
 pub use sparse::{Pool, Select, Sparse};
 
@@ -89,6 +89,8 @@ pub struct Attention {
     pub scale: f32,
     pub window: Option<usize>,
     pub sinks: Option<Vector>,
+    /// How its rows are kept.
+    pub kv: Kv,
     pub out: Buffer,
 }
 

@@ -21,8 +21,8 @@ pub struct Resident {
     pub model: Arc<Model>,
     pub runner: Runner,
     pub shelf: Shelf,
-    /// The longest sequence that it was loaded for, by its settings.
-    pub context: Option<usize>,
+    /// What it was loaded with.
+    pub options: RunnerOptions,
     /// The card's budget, if the model is on one.
     pub budget: Option<usize>,
     /// What of it this model has allocated.
@@ -51,7 +51,7 @@ impl Resident {
         settings: &ModelSettings,
         uses: &Folder,
     ) -> Result<Resident, Error> {
-        let options = RunnerOptions { context: settings.context };
+        let options = settings.runner();
         let mut runner = Runner::load(machine, &model.gguf, &model.graph, &options)?;
         let mut counts = runner.uses();
         if uses.read(model.gguf.identity().into(), bytemuck::cast_slice_mut(&mut counts)).is_ok() {
@@ -62,7 +62,7 @@ impl Resident {
         let root = xxh3_128(&serde_json::to_vec(&identity).map_err(std::io::Error::from)?);
         Ok(Resident {
             shelf: Shelf { root, model: model.name.as_str().into() },
-            context: settings.context,
+            options,
             budget: runner.status().card.map(|card| card.budget_bytes),
             held: runner.status().card.map_or(0, |card| card.held_bytes),
             sequences: vec![],
@@ -98,7 +98,8 @@ impl Resident {
 
     /// Whether the card has room for less context than the model and its settings allow.
     pub fn is_narrowed(&self) -> bool {
-        !self.retiring && self.runner.context() < self.context.unwrap_or(usize::MAX).min(self.model.graph.context)
+        !self.retiring
+            && self.runner.context() < self.options.context.unwrap_or(usize::MAX).min(self.model.graph.context)
     }
 
     pub fn activity(&self) -> Activity {

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hearth_quant::Kv;
+
 use crate::machine::{GpuOptions, MachineOptions};
+use crate::runner::RunnerOptions;
 
 /// The engine's settings. A change drops no request: where models must be loaded again, running requests end first.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,13 +67,22 @@ impl Settings {
 pub struct ModelSettings {
     /// The most tokens in prompt and reply together; by default, and at most, what the model was trained for.
     pub context: Option<usize>,
+    /// The precision of keys and values.
+    pub kv: Kv,
     /// How long an idle model stays loaded. [`Duration::MAX`] is for ever.
     pub keep_alive: Duration,
 }
 
+impl ModelSettings {
+    /// Those that a model must be loaded again for.
+    pub(crate) fn runner(&self) -> RunnerOptions {
+        RunnerOptions { context: self.context, kv: self.kv }
+    }
+}
+
 impl Default for ModelSettings {
     fn default() -> ModelSettings {
-        ModelSettings { context: None, keep_alive: Duration::from_secs(30 * 60) }
+        ModelSettings { context: None, kv: Kv::F16, keep_alive: Duration::from_secs(30 * 60) }
     }
 }
 

@@ -16,7 +16,7 @@ use super::sequence::Sequence;
 use super::worker::{Worker, guarded};
 use super::{EngineError, Finish};
 use crate::forecast::{Forecast, file_bytes};
-use crate::runner::{Error, RunnerOptions};
+use crate::runner::Error;
 
 /// What a model needs on a card beside its weights, for buffers and some state.
 const HEADROOM: usize = 1 << 30;
@@ -170,7 +170,7 @@ impl Worker {
 
     pub fn forecast(&mut self, model: &Model) -> Result<Forecast, EngineError> {
         self.shared.turn.send_replace(Some(Instant::now()));
-        let options = RunnerOptions { context: self.settings.of(&model.name).context };
+        let options = self.settings.of(&model.name).runner();
         let attempt = guarded(|| Runner::forecast(&*self.machine()?, &model.gguf, &model.graph, &options));
         let outcome = attempt.and_then(|outcome| outcome.map_err(|error| error.to_string()));
         outcome.map_err(|cause| EngineError::Load { model: model.name.clone(), cause })

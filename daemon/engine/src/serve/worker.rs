@@ -113,7 +113,7 @@ impl Worker {
                 self.cache.set_limits(self.settings.cache);
                 let stale = self.machine_is_stale();
                 for resident in &mut self.residents {
-                    resident.retiring |= stale || resident.context != self.settings.of(&resident.model.name).context;
+                    resident.retiring |= stale || resident.options != self.settings.of(&resident.model.name).runner();
                 }
             }
             Command::Unload(name, answer) => {

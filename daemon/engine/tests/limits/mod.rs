@@ -6,7 +6,7 @@ use super::*;
 
 const MIB: usize = 1 << 20;
 const NAME: &str = "qwen35moe";
-const OPTIONS: RunnerOptions = RunnerOptions { context: Some(2 * PAGE) };
+const OPTIONS: RunnerOptions = RunnerOptions { context: Some(2 * PAGE), kv: hearth_engine::Kv::F16 };
 
 /// The emulator refuses any allocation past its `memory`.
 fn machine(memory: usize, vram_mib: Option<usize>, gpu: GpuOptions) -> (Machine, Device) {

@@ -23,6 +23,7 @@ impl Config {
             let (model, default) = (self.complete(own), hearth_engine::ModelSettings::default());
             hearth_engine::ModelSettings {
                 context: model.context.map(usize::from),
+                kv: model.kv.unwrap_or(default.kv),
                 keep_alive: model.keep_alive.map_or(default.keep_alive, |period| period.0),
             }
         };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use hearth_engine::{CacheLimits, GpuOptions};
+use hearth_engine::{CacheLimits, GpuOptions, Kv};
 use serde::{Deserialize, Serialize};
 
 use super::folders;
@@ -166,6 +166,8 @@ settings! {
     model {
         /// The most tokens in prompt and reply together. By default, and at most, what the model was trained for.
         context: NonZeroUsize, Reload;
+        /// Precision of keys and values: "f16" by default, or "q8", which is lossy and takes 56% of the memory.
+        kv: Kv, Reload;
         /// How long an idle model stays loaded, or "forever". By default 30 minutes.
         keep_alive: Period, Live;
         /// Divides the logits; 0 always takes the likeliest token.

@@ -95,6 +95,7 @@ fn errors_give_the_line_and_the_remedy() {
         ("threads = 0", "h.toml:1: threads: invalid value: integer `0`"),
         ("vram_mib = '7'", "h.toml:1: vram_mib: invalid type: string \"7\", expected a whole number"),
         ("#\ntop_p = 1.5", "h.toml:2: top_p: 1.5 is not between 0 and 1"),
+        ("kv = 'q4'", "h.toml:1: kv: unknown variant `q4`, expected `f16` or `q8`"),
         ("top_p = nan", "h.toml:1: top_p: NaN is not between 0 and 1"),
         ("keep_alive = -1", "h.toml:1: keep_alive: \"-1\" is not a length of time"),
         ("listen = '8080'", "h.toml:1: listen: \"8080\" is not an IP address and port"),

@@ -5,7 +5,7 @@ mod sparse;
 use std::sync::Arc;
 
 use hearth_quant::random::{self, values};
-use hearth_quant::{Check, Delta, Format, Function, Heads, Mixing, Route, reference};
+use hearth_quant::{Check, Delta, Format, Function, Heads, Kv, Mixing, Route, reference};
 
 use crate::{Kernels, Level, Past, Pool, delta_state_len, page_bytes, ring_tokens, route};
 
@@ -83,28 +83,33 @@ impl Checker {
 
     fn attention(&mut self) {
         let sinks = [3.0, -1.0, 5.0, 0.0, 2.0, 4.0];
-        for (heads, kv_heads, size, window, sinks, start, tokens) in [
-            (4, 2, 64, None, None, 0, 131),
-            (5, 1, 256, None, None, 600, 1),
-            (6, 2, 40, Some(300), Some(&sinks[..]), 500, 37),
-            (1, 1, 32, Some(3), None, 120, 150),
+        for (heads, kv_heads, size, window, sinks, start, tokens, kv) in [
+            (4, 2, 64, None, None, 0, 131, Kv::F16),
+            (5, 1, 256, None, None, 600, 1, Kv::F16),
+            (6, 2, 40, Some(300), Some(&sinks[..]), 500, 37, Kv::F16),
+            (1, 1, 32, Some(3), None, 120, 150, Kv::F16),
+            (4, 2, 64, None, None, 300, 1, Kv::Q8),
+            (6, 2, 48, None, Some(&sinks[..]), 230, 37, Kv::Q8),
         ] {
             let with = Heads { heads, kv_heads, size, scale: 24.0 / (size as f32).sqrt(), window, sinks };
             let [k, v] = [1, 2].map(|seed| values((start + tokens) * kv_heads * size, seed));
             let q = values((start + tokens) * heads * size, 3);
-            let want = reference::attention(&with, &q[start * heads * size..], &k, &v);
-            self.case(format!("attention, heads of {size}, {tokens} tokens after {start}"), &want, &|kernels, out| {
+            let mut kept = [k.clone(), v.clone()];
+            kept.iter_mut().for_each(|rows| kv.round(rows));
+            let want = reference::attention(&with, &q[start * heads * size..], &kept[0], &kept[1]);
+            let name = format!("{kv:?} attention, heads of {size}, {tokens} tokens after {start}");
+            self.case(name, &want, &|kernels, out| {
                 // Rows that were never written hold NaN.
                 let ring = with.window.map(|window| (ring_tokens(window), 1));
                 let (page_tokens, pages) = ring.unwrap_or((256, (start + tokens).div_ceil(256)));
-                let mut memory = vec![vec![u16::MAX; page_bytes(&with, page_tokens) / 2]; pages];
+                let mut memory = vec![vec![u16::MAX; page_bytes(&with, page_tokens, kv) / 2]; pages];
                 let pages: Vec<_> = memory.iter_mut().map(|page| &raw mut *bytemuck::cast_slice_mut(page)).collect();
                 let (q, k, v) = (
                     q.split_at(q.len() - out.len()),
                     k.split_at(start * kv_heads * size),
                     v.split_at(start * kv_heads * size),
                 );
-                let past = |start| Past { pages: &pages, page_tokens, start };
+                let past = |start| Past { pages: &pages, page_tokens, start, kv };
                 // SAFETY: the pages are this closure's own.
                 unsafe {
                     kernels.attend(&with, &past(0), [q.0, k.0, v.0], &mut q.0.to_vec());

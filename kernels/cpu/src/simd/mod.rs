@@ -151,6 +151,16 @@ pub trait Vector: Copy {
         Self::load_bytes(bytemuck::cast_slice(&from[..Self::LANES]))
     }
 
+    /// The compiler makes one widening load and one conversion of this.
+    #[inline(always)]
+    fn load_i8(from: &[i8]) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, &value) in lanes.iter_mut().zip(&from[..Self::LANES]) {
+            *lane = f32::from(value);
+        }
+        Self::load(&lanes)
+    }
+
     /// `2ˣ`, to about seven digits. `x` is held to ±100, so that products with the result stay clear of slow subnormals.
     #[inline(always)]
     #[allow(clippy::approx_constant, reason = "the coefficients are fitted together")]

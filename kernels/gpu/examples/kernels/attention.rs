@@ -2,10 +2,11 @@
 
 use hearth_gpu::attention::{Attention, Call, Shape, Tile};
 use hearth_gpu::{Device, PAGE, Part, Parts, Result};
+use hearth_quant::Kv;
 
 use crate::{noise, time};
 
-const SHAPE: Shape = Shape { heads: 16, kv_heads: 2, size: 256, window: None };
+const SHAPE: Shape = Shape { heads: 16, kv_heads: 2, size: 256, window: None, kv: Kv::F16 };
 const LAYERS: usize = 10;
 const MAX_TOKENS: usize = 16_384;
 const MAX_DEPTH: usize = 131_072 + MAX_TOKENS;
@@ -87,6 +88,7 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
         steps.iter().map(|(count, len, start)| format!("{:>14} ", format!("{count}x{len}@{start}"))).collect();
     println!("{:14}{heading}", "tile");
     let mut rows = vec![("default".into(), Attention::new(device.info(), SHAPE)?)];
+    rows.push(("q8, as if f16".into(), Attention::new(device.info(), Shape { kv: Kv::Q8, ..SHAPE })?));
     for &tile in rivals.iter().filter(|tile| tile.fits(SHAPE.size, &device.info().capabilities)) {
         let Tile { teams, team, bands, keys, stages, blocks } = tile;
         let name = format!("{teams},{team},{bands},{keys},{stages},{blocks}");

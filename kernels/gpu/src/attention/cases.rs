@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use half::f16;
-use hearth_quant::{Heads, random, reference};
+use hearth_quant::{Heads, Kv, kv, random, reference};
 
 use super::{Attention, Call, Shape, Tile};
 use crate::check::{Case, Outputs, halves, poisoned};
@@ -21,11 +21,12 @@ struct Step {
 
 pub(crate) fn cases(info: &Info) -> Vec<Case> {
     let step = |heads, kv_heads, size, parts| Step {
-        shape: Shape { heads, kv_heads, size, window: None },
+        shape: Shape { heads, kv_heads, size, window: None, kv: Kv::F16 },
         parts,
         sinks: false,
     };
     let local = |window, step: Step| Step { shape: Shape { window: Some(window), ..step.shape }, sinks: true, ..step };
+    let packed = |step: Step| Step { shape: Shape { kv: Kv::Q8, ..step.shape }, ..step };
     let steps = [
         step(16, 2, 256, &[(0, 1)]),
         step(16, 2, 256, &[(700, 1)]),
@@ -44,13 +45,16 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         step(8, 1, 512, &[(150, 1)]),
         local(40, step(8, 1, 512, &[(60, 9)])),
         step(2, 1, 80, &[(30, 50)]),
+        packed(step(16, 2, 256, &[(3, 1), (600, 1)])),
+        packed(step(16, 2, 256, &[(250, 11)])),
+        packed(step(2, 1, 80, &[(230, 50)])),
     ];
     let case = |step: Step| {
-        let Step { shape: shape @ Shape { heads, kv_heads, size, window }, parts, .. } = step;
+        let Step { shape: shape @ Shape { heads, kv_heads, size, window, kv }, parts, .. } = step;
         let rows = parts.iter().map(|(_, len)| (len - 1) * shape.group()).sum::<usize>() + shape.group();
         let tile = Tile::choose(size, rows, &info.capabilities).expect("every device has a tile for these shapes");
         let window = window.map(|window| format!(", window {window}, sinks")).unwrap_or_default();
-        let name = format!("attention, {heads}/{kv_heads} heads of {size}, parts {parts:?}{window}");
+        let name = format!("attention, {kv:?}, {heads}/{kv_heads} heads of {size}, parts {parts:?}{window}");
         let attention = Attention::with_tiles(info, shape, &[tile]);
         Case::new(name, attention.sources().to_vec(), move |stream| step.run(stream, &attention))
     };
@@ -59,7 +63,7 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
 
 impl Step {
     fn run(&self, stream: &Stream, attention: &Attention) -> Result<Outputs> {
-        let (device, Shape { heads, kv_heads, size, window }) = (stream.device(), self.shape);
+        let (device, Shape { heads, kv_heads, size, window, kv }) = (stream.device(), self.shape);
         let sinks: Vec<_> = random::values(heads, 0).iter().map(|sink| 8.0 * sink).collect();
         // Large enough that a few keys dominate, so that one key too many or too few shows.
         let scale = 9.0 / (size as f32).sqrt();
@@ -72,7 +76,11 @@ impl Step {
             let mut q = random::values(len * heads * size, seed);
             let [mut k, mut v] = [1, 2].map(|i| random::values((start + len) * kv_heads * size, seed + i));
             queries.extend(halves(&mut q));
-            let rows = [halves(&mut k), halves(&mut v)];
+            let rows = [&mut k, &mut v].map(|rows| {
+                let exact = rows.clone();
+                kv.round(rows);
+                exact
+            });
             let pages = self.place(&rows, start..start + len, &mut spill, tokens);
             let pages = pages.iter().map(|page| device.buffer_of(page)).collect::<Result<Vec<_>>>()?;
             want.extend(reference::attention(&with, &q, &k, &v));
@@ -113,8 +121,8 @@ impl Step {
 
     /// A sequence's pages, with NaNs in all that it has not written, or its ring. Some of the `new` rows, which lie
     /// from `first_row` on in the step, may go to `spill` instead.
-    fn place(&self, rows: &[Vec<f16>; 2], new: Range<usize>, spill: &mut [f16], first_row: usize) -> Vec<Vec<f16>> {
-        let (Shape { size, window, .. }, kept) = (self.shape, self.shape.kept());
+    fn place(&self, rows: &[Vec<f32>; 2], new: Range<usize>, spill: &mut [f16], first_row: usize) -> Vec<Vec<f16>> {
+        let (Shape { kv_heads, size, window, kv, .. }, kept) = (self.shape, self.shape.kept());
         let (span, row) = (kept.span(), kept.row_bytes / 2);
         let (fill, count) = if window.is_some() { (f16::ZERO, 1) } else { (f16::NAN, new.end.div_ceil(span)) };
         let mut pages = vec![vec![fill; (LAYER_OFFSET + kept.bytes()) / 2]; count];
@@ -126,11 +134,23 @@ impl Step {
                     &mut pages[position / span % count][LAYER_OFFSET / 2 + position % kept.rows() / span * span * row..]
                 }
             };
-            let heads = rows.iter().flat_map(|rows| rows[position * row / 2..][..row / 2].chunks(size));
+            let heads = rows.iter().flat_map(|rows| rows[position * kv_heads * size..][..kv_heads * size].chunks(size));
             for (head, values) in heads.enumerate() {
-                to[(head * span + position % span) * size..][..size].copy_from_slice(values);
+                put(kv, to, (head * span + position % span) * size, values);
             }
         }
         pages
+    }
+}
+
+/// Stores a head as the values of a span from `first` on.
+fn put(kv: Kv, span: &mut [f16], first: usize, values: &[f32]) {
+    if kv == Kv::F16 {
+        return span[first..][..values.len()].copy_from_slice(&halves(&mut values.to_vec()));
+    }
+    for (run, values) in (first / kv::RUN..).zip(values.as_chunks().0) {
+        let ((scale, codes), group) = (kv::encode(values), &mut span[run / 8 * 72..]);
+        bytemuck::cast_slice_mut(group)[run % 8 * kv::RUN..][..kv::RUN].copy_from_slice(&codes);
+        group[64 + run % 8] = scale;
     }
 }

@@ -5,6 +5,7 @@ mod tile;
 
 use bytemuck::NoUninit;
 pub(crate) use cases::cases;
+use hearth_quant::Kv;
 pub use tile::Tile;
 
 use crate::launcher::Kernels;
@@ -24,12 +25,15 @@ pub struct Shape {
     pub size: usize,
     /// How many tokens a query sees, itself included, where not all.
     pub window: Option<usize>,
+    /// How keys and values are kept. With a window, only as f16.
+    pub kv: Kv,
 }
 
 impl Shape {
-    /// A layer's rows. A span has the keys as f16 `[kv head][position][size]`, then the values likewise.
+    /// A layer's rows. A span has the keys as `[kv head][position][size]`, then the values likewise. For their
+    /// bytes in 8 bits, see `source/packed.cuh`.
     pub fn kept(&self) -> Kept {
-        Kept { window: self.window, row_bytes: 2 * self.kv_heads * self.size * 2 }
+        Kept { window: self.window, row_bytes: self.kv.bytes(2 * self.kv_heads * self.size) }
     }
 
     fn group(&self) -> usize {
@@ -89,8 +93,9 @@ impl Attention {
 
     /// Chooses the tiles for a device.
     pub fn new(info: &Info, shape: Shape) -> Result<Attention> {
-        let Shape { heads, kv_heads, size, window } = shape;
+        let Shape { heads, kv_heads, size, window, kv } = shape;
         let valid = size > 0 && heads > 0 && window != Some(0) && heads.is_multiple_of(kv_heads);
+        let valid = valid && (window.is_none() || kv == Kv::F16);
         let choose = |&rows| valid.then(|| Tile::choose(size, rows, &info.capabilities)).flatten();
         let Some(tiles) = Self::ROWS.iter().map(choose).collect::<Option<Vec<_>>>() else {
             return Err(Error::Unsupported(format!("attention with {heads} heads of {size} on {kv_heads} key heads")));
@@ -211,6 +216,7 @@ impl Plan {
         let Tile { teams, team, bands, keys, stages, blocks } = tile;
         let (rows, threads, shared, small) = (tile.rows(), tile.threads(), tile.shared(size), tile.is_small());
         let (ways, min_tiles) = (self.merge_ways(), if small { 1 } else { 256 / keys });
+        let packed = self.shape.kv == Kv::Q8;
         // All of a thread's loads at once, where registers allow.
         let batch = (self.wave / kv_heads).div_ceil(ways).clamp(1, if small { 9 } else { 8 });
         let source = |name: &str, header: &str, bounds: String| {
@@ -220,7 +226,7 @@ impl Plan {
                     using Kept = ::{kept};
                     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, SHARED = {shared};
                     static constexpr int TEAMS = {teams}, TEAM = {team}, BANDS = {bands}, ROWS = {rows};
-                    static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small};
+                    static constexpr int KEYS = {keys}, STAGES = {stages}, READS_AHEAD = {small}, PACKED = {packed};
                     static constexpr int MIN_TILES = {min_tiles}, MERGE_WAYS = {ways}, MERGE_BATCH = {batch};
                 }};
                 KERNEL({bounds}) attention_{name}(AttentionArgs args) {{ {name}<S>(args); }}"
