@@ -64,8 +64,8 @@ def block(layer: int, attends: bool) -> list[Tensor]:
 
 
 def model(layers: int, mix: str) -> Model:
-    # However short the model, it attends somewhere.
-    attends = [layer % 4 == 3 or layer == layers - 1 for layer in range(layers)]
+    # A short model attends in its last layer, unless that has the n-gram memory, which llama.cpp would refuse.
+    attends = [layer % 4 == 3 or layer == layers - 1 > 1 for layer in range(layers)]
     table: Tensor = ("per_layer_token_embd.weight", (NGRAM_HEADS * NGRAM_ROWS, 160), T.IQ4_NL, 0.0, 1.0)
     tensors = [table, *connection("output_hc")]
     for layer in range(layers):
@@ -106,12 +106,16 @@ def model(layers: int, mix: str) -> Model:
         "ple.conv_kernel": 4,
         "ple.eos_token_id": 248_044,
     }
+    hashing = {
+        "layer_multipliers": [3**28, 5**19, 7**16],
+        "head_offsets": [head * NGRAM_ROWS for head in range(NGRAM_HEADS)],
+        "head_vocab_sizes": [NGRAM_ROWS - head for head in range(NGRAM_HEADS)],
+    }
 
     def describe(writer: gguf.GGUFWriter) -> None:
         add_settings(writer, settings)
-        writer.add_ple_layer_multipliers([3**28, 5**19, 7**16])
-        writer.add_ple_head_offsets([head * NGRAM_ROWS for head in range(NGRAM_HEADS)])
-        writer.add_ple_head_vocab_sizes([NGRAM_ROWS - head for head in range(NGRAM_HEADS)])
+        for key, values in hashing.items():
+            writer.add_key_value(f"qwen4exp.ple.{key}", values, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         add_tokenizer(writer, VOCAB, "qwen35")
 
     return Model("qwen4exp", WIDTH, VOCAB, T.Q8_0, tensors, describe)
