@@ -18,11 +18,13 @@ pub fn fetch(pool: &Pool, stacks: [&Stack; 3], experts: impl IntoIterator<Item =
     // In the order of use. Finding pages for them takes as long as a fast disk does to fill them, so all workers do it.
     let first = experts.iter().flat_map(|&expert| [stacks[0].matrix(expert), stacks[1].matrix(expert)]);
     let matrices = Vec::from_iter(first.chain(experts.iter().map(|&expert| stacks[2].matrix(expert))));
-    pool.run(matrices.len(), &|index| {
-        let bytes = matrices[index].as_ptr_range();
-        let (start, end) = (bytes.start.addr() / PAGE * PAGE, bytes.end.addr());
-        (start..end).step_by(REQUEST).for_each(|at| advise(at, REQUEST.min(end - at), Advice::Wanted));
-    });
+    pool.run(matrices.len(), &|index| want(matrices[index]));
+}
+
+/// The same for any bytes of the file, and for no others.
+pub fn want(bytes: &[u8]) {
+    let (start, end) = (bytes.as_ptr().addr() / PAGE * PAGE, bytes.as_ptr_range().end.addr());
+    (start..end).step_by(REQUEST).for_each(|at| advise(at, REQUEST.min(end - at), Advice::Wanted));
 }
 
 /// Makes the RAM under weights that are on the card the first to be given up.

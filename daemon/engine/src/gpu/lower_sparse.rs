@@ -77,7 +77,7 @@ impl Writer<'_, '_> {
     [&](i64 row, int position, int column) {{ return float2{{{value}, {score}}}; }});",
             step_of(&mut code)
         );
-        let kernel = code.kernel("pool_blocks", "blocks.cuh", &POOL_THREADS.to_string(), &body);
+        let kernel = code.kernel("pool_blocks", "blocks.cuh", &format!("{POOL_THREADS}, 1"), &body);
         let kernel = self.fused(kernel);
         self.push(move |frame| {
             let launch = Launch::new([frame.tokens, size.div_ceil(POOL_THREADS), 1], POOL_THREADS);

@@ -86,8 +86,8 @@ impl Lookup {
                 let all = [&*history, ids].concat();
                 history.copy_from_slice(&all[ids.len()..]);
                 let rows: Vec<_> = all.windows(with.multipliers.len()).flat_map(|ngram| rows_of(with, ngram)).collect();
-                // Each row may have to come from the disk, so all threads wait for theirs at once.
-                pool.run(rows.len(), &|index| _ = std::hint::black_box(table.row(rows[index])[0]));
+                // Each row may have to come from the disk, so all are asked for before the first is read.
+                pool.run(rows.len(), &|index| crate::paging::want(table.row(rows[index])));
                 pool.rows(out, table.cols, &|index, out| table.format.decode(table.row(rows[index]), out));
             }
         }

@@ -8,7 +8,7 @@ use super::TOLERANCE;
 
 #[tokio::test]
 async fn cold_cached_batched_and_restored_replies_are_the_same() {
-    for name in ["qwen35moe", "granitemoe", "gemma4"] {
+    for name in ["qwen35moe", "granitemoe", "gemma4", "qwen4exp", "glm5-next", "deepseek4"] {
         let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings { threads: Some(1), vram_mib: Some(0), ..Settings::new(dir.path().into()) };
