@@ -20,9 +20,13 @@ impl Spares {
     /// Gives each of `layers` its first `count` spares, as far as there are empty slots, and takes the others back.
     pub fn provide(&mut self, slots: &mut Slots, layers: &[Layer], count: usize) {
         slots.plan_spares(layers.iter().map(|layer| layer.first), count);
-        for (lent, layer) in self.lent.iter_mut().zip(layers) {
-            lent[count..].iter_mut().filter_map(Option::take).for_each(|slot| slots.take_back(slot));
-            lent[..count].iter_mut().filter(|slot| slot.is_none()).for_each(|slot| *slot = slots.lend(layer.first));
+        let beyond = self.lent.iter_mut().flat_map(|lent| &mut lent[count..]);
+        beyond.filter_map(Option::take).for_each(|slot| slots.take_back(slot));
+        // In rounds, so that where there are too few, no layer has two while another has none.
+        for index in 0..count {
+            for (lent, layer) in self.lent.iter_mut().zip(layers) {
+                lent[index] = lent[index].or_else(|| slots.lend(layer.first));
+            }
         }
     }
 
