@@ -106,18 +106,28 @@ template <ExpertsShape S, class Activate, class Gate, class Up> struct Widen {
         if (!multiply(x, gate, up) || gate.row() >= S.hidden) return;
         const u64 first = (u64)batch.first * S.hidden + gate.row();
         u16* out = pass.hidden + first;
-        for_own_tokens<T>([&](int i, int n, int e) {
-            auto value = [&](int row) {
-                const u32 expert = batch.expert, at = gate.row() + row;
-                return Activate::of(biased<S.biased, S.hidden>(gate.result(row, n, e), pass.gate_biases, expert, at),
-                                    biased<S.biased, S.hidden>(up.result(row, n, e), pass.up_biases, expert, at));
-            };
-            const float a = value(0), b = value(1);
-            if (i < batch.len) *(u32*)(out + i * S.hidden) = pack_halves_saturating(a, b);
-            if (i < batch.len && fmaxf(fabsf(a), fabsf(b)) >= COPIED) {
-                *(u32*)(pass.coarse + first + i * S.hidden) = pack_halves_saturating(a / COPY_UNIT, b / COPY_UNIT);
-                pass.sorted[batch.first + i] |= TOO_LARGE;
-            }
+        auto each_two = [&](auto use) {
+            for_own_tokens<T>([&](int i, int n, int e) {
+                auto value = [&](int row) {
+                    const u32 at = gate.row() + row;
+                    return Activate::of(biased<S.biased, S.hidden>(gate.result(row, n, e), pass.gate_biases, batch.expert, at),
+                                        biased<S.biased, S.hidden>(up.result(row, n, e), pass.up_biases, batch.expert, at));
+                };
+                use(i, value(0), value(1));
+            });
+        };
+        // One branch after all, so that none stands between the values.
+        float peak = 0.f;
+        each_two([&](int i, float a, float b) {
+            peak = fmaxf(peak, fmaxf(fabsf(a), fabsf(b)));
+            const u32 halves = pack_halves_saturating(a, b);
+            if (i < batch.len) *(u32*)(out + i * S.hidden) = halves;
+        });
+        if (peak < COPIED) return;
+        each_two([&](int i, float a, float b) {
+            if (i >= batch.len || fmaxf(fabsf(a), fabsf(b)) < COPIED) return;
+            *(u32*)(pass.coarse + first + i * S.hidden) = pack_halves_saturating(a / COPY_UNIT, b / COPY_UNIT);
+            pass.sorted[batch.first + i] |= TOO_LARGE;
         });
     }
 };
