@@ -64,3 +64,14 @@ fn compile_for_every_card() {
         }
     });
 }
+
+/// The largest heads have a tile of their own there.
+#[test]
+fn large_heads_are_right_on_emulated_ampere() {
+    let emulation = Emulation { capabilities: Capabilities::AMPERE, sms: 4, ..Emulation::default() };
+    let device = Device::emulated(emulation, &options());
+    let mut cases = check::cases(device.info());
+    cases.retain(|case| case.name.contains("heads of 512"));
+    let checks = check::run(&device, &cases);
+    assert!(!checks.is_empty() && checks.iter().all(|check| check.passed()));
+}
