@@ -48,9 +48,10 @@ impl Kernels {
                         // SAFETY: and so are its columns.
                         *row = unsafe { out.part(token, head * size..(head + 1) * size) };
                     }
+                    let (run, outs) = (&inputs[first..], &mut outs);
                     match with.decays_by_key {
-                        true => dispatch!(level, V => advance::<V, true>(with, head, state, &inputs[first..], units, &mut outs)),
-                        false => dispatch!(level, V => advance::<V, false>(with, head, state, &inputs[first..], units, &mut outs)),
+                        true => dispatch!(level, V => advance::<V, true>(with, head, state, run, units, outs)),
+                        false => dispatch!(level, V => advance::<V, false>(with, head, state, run, units, outs)),
                     }
                 }
             });

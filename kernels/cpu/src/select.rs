@@ -89,7 +89,8 @@ fn score<V: Vector>(layout: KeyPage, page: &[u16], next: usize, query: &Query, r
         panel::multiply::<V, F16>(rows, heads.len() / size, &keys, products, count, false);
         for (head, products) in (first..).zip(products.chunks(count).take(heads.len() / size)) {
             let weight = V::splat(query.weights.map_or(1.0, |weights| weights[head]));
-            update!(V, sum in sums.as_flattened_mut(), x in products.as_flattened() => x.max(V::zero()).fma(weight, sum));
+            let (sums, products) = (sums.as_flattened_mut(), products.as_flattened());
+            update!(V, sum in sums, x in products => x.max(V::zero()).fma(weight, sum));
         }
     }
     out.copy_from_slice(&sums.as_flattened()[..out.len()]);

@@ -96,9 +96,13 @@ fn functions_are_accurate_out_to_the_extremes() {
             let mut row = x.clone();
             level.apply(&mut row, function);
             for (&x, got) in x.iter().zip(row) {
-                let want = function.of(x);
+                // The exponential is held to 2¹⁰⁰, and magnifies the rounding of its argument.
+                let (want, limit) = match function {
+                    Function::Exp => (function.of(x).min(2_f32.powi(100)), 5e-7 * x.clamp(1.0, 21.0)),
+                    _ => (function.of(x), 5e-7),
+                };
                 assert!(
-                    (got - want).abs() <= 5e-7 * want.abs().max(1.0),
+                    (got - want).abs() <= limit * want.abs().max(1.0),
                     "{level} {function:?}({x}): {got} for {want}"
                 );
             }

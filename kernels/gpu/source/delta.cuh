@@ -50,7 +50,8 @@ template <DeltaShape S> DEVICE void fetch_inputs(DeltaInputs<S.size>* to, const 
 }
 
 // Brings the decays of `len` tokens' key values to shared memory, without a barrier.
-template <DeltaShape S, int MOST> DEVICE void fetch_decays(float (*to)[S.size], const DeltaRows& rows, u64 row, int len) {
+template <DeltaShape S, int MOST>
+DEVICE void fetch_decays(float (*to)[S.size], const DeltaRows& rows, u64 row, int len) {
     if (threadIdx.x >= S.size) return;
     const float* from = rows.log_decay + blockIdx.x / (S.size / 32) * S.size + threadIdx.x;
     float logs[MOST];

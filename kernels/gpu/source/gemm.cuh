@@ -31,6 +31,8 @@ DEVICE void gemm(const u8* matrix, const u16* rows, int tokens, End end) {
     Weights<T, W, ROWS, COLS, 4> weights(dynamic_shared() + x.BYTES, matrix, blockIdx.y - group * tiles);
     if (!multiply(x, weights)) return;
     for_own_tokens<T>([&](int i, int n, int e) {
-        for_own_results(weights, n, e, [&](int column, auto results) { end(token_of(i), group * ROWS + column, results); });
+        for_own_results(weights, n, e, [&](int column, auto results) {
+            end(token_of(i), group * ROWS + column, results);
+        });
     });
 }

@@ -52,7 +52,8 @@ template <class S> DEVICE void score_keys(const SelectArgs& args) {
     float weights[16];
     UNROLL for (int i = 0; i < 16; i++) {
         const int token = min((16 * t + i) / PADDED, run.len - 1), head = (16 * t + i) % PADDED;
-        weights[i] = head >= S::HEADS ? 0.f : args.weights ? args.weights[(i64)(row + token) * args.weights_stride + head] : 1.f;
+        const i64 place = (i64)(row + token) * args.weights_stride + head;
+        weights[i] = head >= S::HEADS ? 0.f : args.weights ? args.weights[place] : 1.f;
     }
 
     NO_UNROLL for (; key < keys; key += step) {
@@ -123,7 +124,9 @@ template <class S, int THREADS> DEVICE void pick_best(const SelectArgs& args) {
         UNROLL for (int i = 0; i < OWN; i++) bins[i * THREADS + threadIdx.x] = 0;
         __syncthreads();
         each([&](int, const u32 (&ranks)[4]) {
-            UNROLL for (u32 rank : ranks) if (rank && (rank & known) == last) atomic_add(bins + (rank >> shift) % BINS, 1);
+            UNROLL for (u32 rank : ranks) {
+                if (rank && (rank & known) == last) atomic_add(bins + (rank >> shift) % BINS, 1);
+            }
         });
         __syncthreads();
         const int top = BINS - 1 - threadIdx.x * OWN;

@@ -5,8 +5,8 @@
 // each of which holds its share of the columns of the queries and of the results in registers. So only keys, and the
 // team's partial scores, pass through shared memory.
 //
-// S has HEADS, KV_HEADS, SIZE and HAS_VALUES; the SPAN, WINDOW, BLOCKS and CHOSEN of `hearth_quant::sparse::Reach`, 0 for
-// none; and the tile's BANDS, TEAM and KEYS.
+// S has HEADS, KV_HEADS, SIZE and HAS_VALUES; the SPAN, WINDOW, BLOCKS and CHOSEN of `hearth_quant::sparse::Reach`,
+// 0 for none; and the tile's BANDS, TEAM and KEYS.
 #pragma once
 #include "attention.cuh"
 #include "blocks.cuh"
@@ -110,7 +110,8 @@ template <class S> struct SparseWarp {
             highest = warp_max<4>(highest);
             keep[half] = fast_exp2(top[half] - highest), top[half] = highest, sum[half] *= keep[half];
             UNROLL for (int n = 0; n < S::KEYS / 8; n++) {
-                const float a = fast_exp2(scores[n][2 * half] - highest), b = fast_exp2(scores[n][2 * half + 1] - highest);
+                const float a = fast_exp2(scores[n][2 * half] - highest);
+                const float b = fast_exp2(scores[n][2 * half + 1] - highest);
                 sum[half] += a + b;
                 weights[n / 2][n % 2 * 2 + half] = pack_halves(a, b);
             }
@@ -130,10 +131,12 @@ template <class S> struct SparseWarp {
 
 template <class S> DEVICE void attend_list(const SparseArgs& args) {
     using Warp = SparseWarp<S>;
-    constexpr int GROUP = S::HEADS / S::KV_HEADS, TILES = ceil_div(GROUP, 16 * S::BANDS), THREADS = S::BANDS * S::TEAM * WARP;
+    constexpr int GROUP = S::HEADS / S::KV_HEADS, TILES = ceil_div(GROUP, 16 * S::BANDS);
+    constexpr int THREADS = S::BANDS * S::TEAM * WARP;
     dependent_release();
     const List<S> list{args};
-    const int kv_head = blockIdx.y / TILES, begin = blockIdx.z * list.stretch, end = min(begin + list.stretch, list.count);
+    const int kv_head = blockIdx.y / TILES;
+    const int begin = blockIdx.z * list.stretch, end = min(begin + list.stretch, list.count);
     dependent_wait();
     if (begin >= end) return;
 
@@ -162,7 +165,8 @@ template <class S> DEVICE void attend_list(const SparseArgs& args) {
                 const auto source = [&](u32 row, u32 down) {
                     return shared.rows[min(key + (int)(row + down), count - 1)] + kind * S::KV_HEADS * S::SIZE;
                 };
-                Warp::Rows::template fetch<S::KEYS, THREADS>(shared.tiles[key / S::KEYS % 2][kind], count - key, source);
+                u8* tile = shared.tiles[key / S::KEYS % 2][kind];
+                Warp::Rows::template fetch<S::KEYS, THREADS>(tile, count - key, source);
             }
         };
         fetch(0);

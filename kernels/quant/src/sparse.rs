@@ -64,8 +64,8 @@ impl Reach {
     }
 }
 
-/// The numbers, in order, of the `count` keys of `size` values with the highest `Σ weight · relu(q · key)` over the heads
-/// of `q` (the first of equals). Spare places hold −1.
+/// The numbers, in order, of the `count` keys of `size` values with the highest `Σ weight · relu(q · key)` over
+/// the heads of `q` (the first of equals). Spare places hold −1.
 pub fn select(q: &[f32], weights: &[f32], keys: &[f32], count: usize) -> Vec<f32> {
     let size = q.len() / weights.len();
     let score = |key: &[f32]| -> f64 {

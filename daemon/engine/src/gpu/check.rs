@@ -17,7 +17,7 @@ use crate::state::{Kind, Part, Region};
 const WIDTH: usize = 512;
 const VOCABULARY: usize = 301;
 
-/// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass, attention and the other terms too.
+/// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and the other steps too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     let gpu = GpuOptions { resident_percent: Some(75), fixed_placement: true, ..GpuOptions::default() };
     let run = || -> Result<Vec<Check>> {

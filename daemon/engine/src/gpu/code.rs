@@ -124,7 +124,8 @@ impl<'a> Code<'a> {
         self.norms += expr.width;
         _ = write!(
             self.prepare,
-            "\n        {find}(inverse + {place}, tokens, {settings}[&](int i, int c) {{ const int t = first + i; return {inner}; }});"
+            "\n        {find}(inverse + {place}, tokens, {settings}[&](int i, int c) {{ \
+             const int t = first + i; return {inner}; }});"
         );
         format!("prepared<{lanes}>(inverse + (t - first) * NORMS + {place} + {column})")
     }

@@ -1,8 +1,9 @@
 //! Runs plans on a card.
 //!
-//! `lower`, `lower_few`, `lower_sparse`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena` account
-//! for memory. `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them there, and
-//! `mailbox` and `misses` serve the others. `place`, `load`, `delivery`, `lookups`, `steps` and `model` put it together.
+//! `lower`, `lower_few`, `lower_sparse`, `pass` and `code` turn a plan into launches. `card`, `dense` and `arena`
+//! account for memory. `slots` and `spares` decide which experts are resident, `cache`, `link` and `pins` bring them
+//! there, and `mailbox` and `misses` serve the others. `place`, `load`, `delivery`, `lookups`, `steps` and `model` put
+//! it together.
 
 #[cfg(test)]
 mod any_model;

@@ -51,7 +51,7 @@ impl Step {
                 ..Cost::none("selection")
             },
             Step::Sparse(step) => {
-                // Rows for each position, and the positions that they cover, with a window's few counted like the others.
+                // Beside blocks, a window's few rows are not counted.
                 let Reach { span, window, blocks, chosen } = step.reach();
                 let rows = if blocks == Blocks::Pooled { (span as f64).recip() } else { 1.0 };
                 Cost {

@@ -176,7 +176,10 @@ impl Planner<'_> {
         // Each block of a step's kernel computes its whole front.
         let is_costly = !feeds_row_op && expr.has_sum() && expr.terms() > 4;
         // Stored here, a ranking does not come between the experts and a shared expert that can run beside them.
-        let routes = |&reader: &Id| matches!(self.graph.ops[reader], Op::Experts { rank, weights, .. } if id == rank || id == weights);
+        let routes = |&reader: &Id| match self.graph.ops[reader] {
+            Op::Experts { rank, weights, .. } => id == rank || id == weights,
+            _ => false,
+        };
         let is_needed = !matches!(expr.term, Term::Load { .. }) && self.readers[id].iter().any(routes);
         let is_shared = self.readers[id].len() > 1 && feeds_row_op && !is_copy;
         if expr.terms() > MOST_TERMS || is_shared || is_costly || is_needed {
