@@ -10,6 +10,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("kernels/quant", &[]),
     ("kernels/cpu", &["quant"]),
     ("kernels/gpu", &["quant"]),
+    ("daemon/families", &["plugin"]),
     ("daemon/models", &["plugin", "quant"]),
     ("daemon/engine", &["plugin", "quant", "cpu", "gpu", "models"]),
     ("daemon/chat", &["plugin", "models", "engine"]),
