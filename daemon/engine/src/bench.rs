@@ -164,7 +164,7 @@ impl<'a> Sequence<'a> {
         while self.pages.len() * PAGE < self.done {
             self.pages.push(Arc::new(self.runner.alloc(Kind::Page)?));
         }
-        run(self.runner, &mut [Part { tokens, start, pages: &self.pages, block: &mut self.block, outputs: 1 }])
+        run(self.runner, &mut [Part { tokens, start, pages: &self.pages, block: &mut self.block, outputs: 1, tentative: false }])
     }
 
     fn profile(&mut self, tokens: &[u32]) -> Result<Vec<(Cost, f64)>> {

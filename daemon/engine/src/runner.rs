@@ -64,6 +64,7 @@ pub struct Runner {
     cpu_dense_bytes: usize,
     embedded: Vec<f32>,
     forecast: Forecast,
+    repeatable: bool,
 }
 
 enum Rest {
@@ -105,7 +106,7 @@ impl Runner {
                 (Some(on_cpu(0, Some(last))?), Rest::Cpu(Box::new(on_cpu(last, None)?), vec![]))
             }
         };
-        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![], forecast })
+        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![], forecast, repeatable: machine.options.gpu.fixed_placement })
     }
 
     /// What [`Runner::load`] would put where if no other model were loaded. It compiles and allocates nothing.
@@ -145,6 +146,7 @@ impl Runner {
         );
         let (table, tokens) =
             (&self.table, Vec::from_iter(parts.iter().flat_map(|part| part.tokens).map(|&id| id as usize)));
+        assert!(tokens.len() <= FEW || parts.iter().all(|part| !part.tentative), "a pass cannot be undone");
         let rows = self.first_layers.as_mut().map(|layers| {
             self.embedded.resize(tokens.len() * table.cols, 0.0);
             for (&token, row) in tokens.iter().zip(self.embedded.chunks_mut(table.cols)) {
@@ -166,6 +168,20 @@ impl Runner {
                 Ok(Logits { vocabulary: table.rows, values, maxima })
             }
         }
+    }
+
+    /// Whether parts may be tentative. They may not where a step of the model cannot be undone, nor where replies must
+    /// repeat bit for bit: a token's last bits depend on how many share its step, and that on measured times.
+    pub fn can_guess(&self) -> bool {
+        let on_card = self.card().is_none_or(|model| model.can_undo() && !self.repeatable);
+        on_card && self.first_layers.as_ref().is_none_or(Segment::can_undo)
+    }
+
+    /// Completes a step that had tentative parts. `parts` are those again, in order and no longer tentative, each cut
+    /// to the tokens that stand. Their state is then as if they had never had the others.
+    pub fn keep(&mut self, parts: &mut [Part]) -> Result<()> {
+        self.first_layers.iter_mut().for_each(|layers| layers.keep(parts));
+        self.card_mut().map_or(Ok(()), |model| model.keep(parts))
     }
 
     /// Runs one step, and gives the seconds of each piece of work in it.

@@ -72,9 +72,21 @@ pub struct Part<'a> {
     pub block: &'a mut Region,
     /// How many of the last tokens need logits.
     pub outputs: usize,
+    /// Whether some of the tokens are guesses. The step then has at most [`FEW`](crate::FEW) tokens, and the state is
+    /// advanced by the [`Runner::keep`](crate::Runner::keep) that must follow it.
+    pub tentative: bool,
 }
 
 impl Part<'_> {
+    /// Among the rows of all parts' tokens, the first of each tentative part.
+    pub(crate) fn tentative_rows(parts: &[Part]) -> impl Iterator<Item = usize> {
+        let mut end = 0;
+        parts.iter().filter_map(move |part| {
+            end += part.tokens.len();
+            part.tentative.then_some(end - part.tokens.len())
+        })
+    }
+
     /// Among the rows of all parts' tokens, those that need logits.
     pub(crate) fn output_rows(parts: &[Part]) -> impl Iterator<Item = usize> {
         let mut end = 0;

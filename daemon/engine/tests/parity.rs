@@ -1,5 +1,6 @@
 //! Each architecture against transformers, on each set-up and however the tokens are cut into steps.
 
+mod drafted;
 mod large;
 mod layouts;
 mod limits;
@@ -165,7 +166,7 @@ fn step(runner: &mut Runner, sequences: &mut [Sequence]) -> bool {
     for Sequence { tokens, steps, pages, block, logits } in sequences {
         let (start, Some(len @ 1..)) = (logits.len(), steps.pop()) else { continue };
         let pages = &pages[..(start + len).div_ceil(PAGE)];
-        parts.push(Part { tokens: &tokens[start..][..len], start, pages, block, outputs: len });
+        parts.push(Part { tokens: &tokens[start..][..len], start, pages, block, outputs: len, tentative: false });
         results.push((logits, len));
     }
     if parts.is_empty() {

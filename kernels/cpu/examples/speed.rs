@@ -134,7 +134,7 @@ fn delta(kernels: &mut Kernels) {
     let inputs = |t: usize| [&x[t * 8192..], &x[t * 8192 + 2048..], &x[t * 8192 + 4096..], &[-0.1; 32], &[0.5; 32]];
     let state = state.take(hearth_cpu::delta_state_len(&with));
     for tokens in [1, 256] {
-        let seconds = time(|_| kernels.delta_rule(&with, state, &inputs, out.take(tokens * 4096)));
+        let seconds = time(|_| kernels.delta_rule(&with, false, state, &inputs, out.take(tokens * 4096)));
         println!("delta rule, {tokens} tokens: {:.1} µs each", seconds * 1e6 / tokens as f64);
     }
 }

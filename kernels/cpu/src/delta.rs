@@ -26,10 +26,11 @@ pub fn delta_state_len(with: &Delta) -> usize {
 }
 
 impl Kernels {
-    /// Advances one sequence's `state`. `inputs` gives a token's `[q, k, v, log_decay, beta]`.
+    /// Advances one sequence's `state`, unless the tokens are `tentative`. `inputs` gives a token's `[q, k, v, log_decay, beta]`.
     pub fn delta_rule<'a>(
         &mut self,
         with: &Delta,
+        tentative: bool,
         state: &mut [f32],
         inputs: &(dyn Fn(usize) -> [&'a [f32]; 5] + Sync),
         out: &mut [f32],
@@ -40,8 +41,11 @@ impl Kernels {
         let (state, out) = (Grid::new(state, head_len), Grid::new(out, width));
         self.pool.run(with.heads, &|head| {
             // SAFETY: a head's state is its piece's alone.
-            let state = unsafe { state.part(head, 0..head_len) }.as_chunks_mut().0;
-            with_scratch(UNITS * RUN * size, |units| {
+            let state = unsafe { state.part(head, 0..head_len) };
+            with_scratch(UNITS * RUN * size + if tentative { head_len } else { 0 }, |scratch| {
+                let (units, copy) = scratch.split_at_mut(UNITS * RUN * size);
+                copy.copy_from_slice(&state[..copy.len()]);
+                let state = if tentative { copy } else { state }.as_chunks_mut().0;
                 for first in (0..inputs.len()).step_by(RUN) {
                     let mut outs: [&mut [f32]; RUN] = Default::default();
                     for (token, row) in (first..inputs.len()).zip(&mut outs) {

@@ -30,7 +30,7 @@ DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out,
     const Part part = parts[token.part];
     const int channel = blockIdx.y * blockDim.x + threadIdx.x, end = part.start + part.len;
     dependent_wait();
-    if (channel >= SIZE) return;
+    if (channel >= SIZE || token.position >= end) return; // A part that is redone may have lost its last tokens.
 
     float2* ring = (float2*)(part.block + offset);
     const auto row_of = [&](int position) { return (i64)part.first_row + position - part.start; };
@@ -51,6 +51,7 @@ DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out,
     else if (token.position >= whole) mean(token.position);
     if (token.position != part.start) return;
     NO_UNROLL for (int last = part.start / SPAN * SPAN + SPAN - 1; last < min(end, whole); last += SPAN) mean(last);
+    if (part.tentative) return;
     _Pragma("unroll 4") for (int position = max(part.start, end - KEPT); position < end; position++) {
         UNROLL for (int column = channel; column < WIDTH; column += SIZE) {
             ring[position % KEPT * WIDTH + column] = input(row_of(position), position, column);

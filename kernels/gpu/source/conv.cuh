@@ -36,7 +36,7 @@ DEVICE void conv(const Part* parts, int count, u64 offset, const float* x, const
             sums[i / TAPS] += weights[i / N][i % N] * window[token + i % TAPS][i / TAPS];
         }
         end(first + token, channel, sums);
-        if (token + 1 == run.part.len) {
+        if (token + 1 == run.part.len && !run.part.tentative) {
             UNROLL for (int i = 0; i < KEPT; i++) store_floats(tail + i * CHANNELS, window[token + 1 + i]);
         }
     }

@@ -119,5 +119,6 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
         const Floats<2> out = advance<S>(state, inputs[token % AT_ONCE]);
         if (threadIdx.x % 8 == 0) store_floats(rows.out + row * S.heads * S.size + value, out);
     }
+    if (part.tentative) return;
     UNROLL for (int i = 0; i < 2 * OWN; i++) store_floats(home + 32 * i, state[i / OWN][i % OWN]);
 }

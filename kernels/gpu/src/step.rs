@@ -15,8 +15,8 @@ pub struct Part {
     pub len: i32,
     /// The position of its first row in the sequence.
     pub start: i32,
-    /// Unused.
-    pub pad: i32,
+    /// Whether recurrent state must stay as it is. Such a part has at most 8 rows.
+    pub tentative: i32,
     /// The device address of its fixed state.
     pub block: u64,
     /// The device address of a table of its pages' addresses.

@@ -22,6 +22,8 @@ pub(super) async fn metrics(State(managed): State<Managed>) -> impl IntoResponse
     add(Counter, "requests", "Requests that have ended", by("outcome", outcomes));
     let tokens = [("cached", totals.cached_tokens), ("read", totals.read_tokens), ("written", totals.written_tokens)];
     add(Counter, "tokens", "Prompt tokens found in the cache or read, and tokens written", by("kind", tokens));
+    let guesses = [("right", totals.accepted_tokens), ("wrong", totals.guessed_tokens - totals.accepted_tokens)];
+    add(Counter, "guesses", "Drafted tokens that steps have checked", by("outcome", guesses));
     let seconds = [("read", totals.read_seconds), ("write", totals.write_seconds)];
     add(Counter, "step_seconds", "Time spent in steps", by("kind", seconds));
     add(Counter, "steps", "Steps run", alone(totals.steps));

@@ -16,32 +16,29 @@ pub struct Ahead<C> {
     work: Arc<Mutex<Work<C>>>,
     wake: Sender<()>,
     mask: Option<Vec<u32>>,
+    /// Worked out with each token, since the next step cannot be planned without it.
+    forced: Vec<u32>,
 }
 
 struct Work<C> {
     inner: C,
-    /// Tokens that `inner` has not seen yet.
-    written: Vec<u32>,
-    /// The mask that follows them, once it is known.
+    /// The next mask, once it is known.
     mask: Option<Result<Option<Vec<u32>>, String>>,
 }
 
 impl<C: Constraint> Work<C> {
     fn mask(&mut self) -> &Result<Option<Vec<u32>>, String> {
-        self.mask.get_or_insert_with(|| {
-            self.written.drain(..).try_for_each(|token| self.inner.accept(token))?;
-            Ok(self.inner.allowed()?.map(<[u32]>::to_vec))
-        })
+        self.mask.get_or_insert_with(|| Ok(self.inner.allowed()?.map(<[u32]>::to_vec)))
     }
 }
 
 impl<C: Constraint + 'static> Ahead<C> {
     pub fn new(inner: C) -> io::Result<Self> {
-        let work = Arc::new(Mutex::new(Work { inner, written: Vec::new(), mask: None }));
+        let work = Arc::new(Mutex::new(Work { inner, mask: None }));
         let ((wake, woken), shared) = (channel(), work.clone());
         let run = move || [()].into_iter().chain(woken).for_each(|()| _ = lock(&shared).mask());
         thread::Builder::new().name("grammar".into()).spawn(run)?;
-        Ok(Self { work, wake, mask: None })
+        Ok(Self { work, wake, mask: None, forced: Vec::new() })
     }
 }
 
@@ -51,10 +48,14 @@ impl<C: Constraint> Constraint for Ahead<C> {
         Ok(self.mask.as_deref())
     }
 
+    fn forced(&mut self) -> Vec<u32> {
+        self.forced.clone()
+    }
+
     fn accept(&mut self, token: u32) -> Result<(), String> {
         let mut work = lock(&self.work);
-        work.written.push(token);
-        work.mask = None;
+        work.inner.accept(token)?;
+        (self.forced, work.mask) = (work.inner.forced(), None);
         drop(work);
         self.wake.send(()).map_err(|_| "the grammar's thread has failed".into())
     }

@@ -14,6 +14,9 @@ use crate::ToolChoice;
 use crate::codec::Codec;
 use crate::prompt::Start;
 
+/// More forced bytes than the guesses of one step can spell.
+const MOST_FORCED: usize = 128;
+
 /// A compiled grammar.
 pub struct Grammar {
     pub matcher: Matcher,
@@ -145,6 +148,16 @@ impl Constraint for Guide {
             *word = *word & !bit | !others & bit;
         }
         Ok(Some(&self.mask))
+    }
+
+    fn forced(&mut self) -> Vec<u32> {
+        if self.phase == Phase::Thinking {
+            return self.spent.checked_sub(self.budget).and_then(|at| self.closing.get(at..)).unwrap_or_default().into();
+        }
+        // The text ends at a special token, which llguidance marks with a byte that UTF-8 lacks.
+        let bytes = self.bound().map(Matcher::compute_ff_bytes).unwrap_or_default();
+        let Some(text) = bytes[..bytes.len().min(MOST_FORCED)].utf8_chunks().next() else { return Vec::new() };
+        self.codec.tokenizer.encode_with(text.valid(), false, |plain| plain.into()).unwrap_or_default()
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {

@@ -180,3 +180,19 @@ fn awkward_schemas_are_accepted_or_named() {
     let refusal = Model::of_family("qwen3").refusal(schema(nested, false, hello()));
     assert!(refusal.contains("\"type\" at #/$defs/a/properties/b"), "{refusal}");
 }
+
+#[test]
+fn what_a_schema_forces_is_offered_as_guesses_that_its_masks_allow() {
+    let model = Model::of_family("qwen3");
+    let properties = json!({"a_rather_long_name": {"type": "boolean"}});
+    let shape = json!({"type": "object", "properties": properties, "required": ["a_rather_long_name"], "additionalProperties": false});
+    let mut guide = model.prepare(schema(shape, true, hello())).unwrap().constraint.unwrap();
+    let tokenizer = &model.codec.tokenizer;
+    tokenizer.encode("Hm.</think>{\"").unwrap().into_iter().for_each(|token| guide.accept(token).unwrap());
+    let forced = guide.forced();
+    assert!(tokenizer.decode(&forced).starts_with("a_rather_long_name\""), "{:?}", tokenizer.decode(&forced));
+    for token in forced {
+        assert_eq!(guide.allowed().unwrap().unwrap()[token as usize / 32] >> (token % 32) & 1, 1);
+        guide.accept(token).unwrap();
+    }
+}

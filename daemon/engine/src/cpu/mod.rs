@@ -18,13 +18,17 @@ use crate::state::{PAGE, Part};
 /// A plan that is ready to run. Its state lies at the start of each region's part in RAM.
 pub struct Segment {
     plan: Plan,
-    /// Each buffer's offset and the size of all, in values per token.
-    layout: (Vec<usize>, usize),
+    /// Each buffer's offset and the size of all, in values per token: without tentative parts, and with them.
+    layouts: [(Vec<usize>, usize); 2],
+    /// The last step's tokens, and the first row of each of its tentative parts.
+    tried: (usize, Vec<usize>),
     /// Each step's bytes in a page and in the block.
     state: Vec<[Range<usize>; 2]>,
     page_bytes: usize,
     block_bytes: usize,
     buffers: Scratch,
+    /// The same for the steps that are redone.
+    kept: Scratch,
     turns: Turns,
     work: Work,
     /// While there is a list, each step adds its time to it.
@@ -68,10 +72,12 @@ impl Segment {
         }
         let [page_bytes, block_bytes] = totals;
         let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
-        let (layout, turns) = (plan.layout(), Turns::new(&plan));
+        let (layouts, turns) = ([plan.lives(), plan.tentative_lives()].map(|lives| plan.layout(&lives)), Turns::new(&plan));
         Segment {
             plan,
-            layout,
+            layouts,
+            tried: (0, vec![]),
+            kept: Scratch::default(),
             state,
             page_bytes,
             block_bytes,
@@ -94,13 +100,46 @@ impl Segment {
 
     /// Takes a row for each token of the parts, in order, and gives one. A plan without state needs no parts.
     pub fn run(&mut self, parts: &mut [Part], input: &[f32]) -> &[f32] {
-        let Segment { plan, layout: (offsets, width), work, .. } = self;
-        let tokens = input.len() / plan.widths[plan.input];
+        let tokens = input.len() / self.plan.widths[self.plan.input];
+        self.tried = (tokens, Part::tentative_rows(parts).collect());
+        let (offsets, width) = &self.layouts[usize::from(!self.tried.1.is_empty())];
+        let place = |buffer: usize| tokens * offsets[buffer]..tokens * (offsets[buffer] + self.plan.widths[buffer]);
+        let (all, output) = (tokens * width, place(self.plan.output));
+        self.buffers.take(all)[place(self.plan.input)].copy_from_slice(input);
+        self.run_steps(parts, tokens, |_| true);
+        &self.buffers.take(all)[output]
+    }
+
+    /// See [`Runner::keep`](crate::Runner::keep).
+    pub fn keep(&mut self, parts: &mut [Part]) {
+        let ((tried, firsts), (offsets, width)) = (&self.tried, &self.layouts[1]);
+        let tokens = parts.iter().map(|part| part.tokens.len()).sum();
+        let (from, to) = (self.buffers.take::<f32>(tried * width), self.kept.take(tokens * width));
+        for buffer in self.plan.redone_buffers() {
+            let (row, mut at) = (self.plan.widths[buffer], tokens * offsets[buffer]);
+            for (part, first) in parts.iter().zip(firsts) {
+                let rows = &from[tried * offsets[buffer] + first * row..][..part.tokens.len() * row];
+                to[at..][..rows.len()].copy_from_slice(rows);
+                at += rows.len();
+            }
+        }
+        std::mem::swap(&mut self.buffers, &mut self.kept);
+        self.run_steps(parts, tokens, Step::is_redone);
+        std::mem::swap(&mut self.buffers, &mut self.kept);
+    }
+
+    /// Whether it can run tentative parts.
+    pub fn can_undo(&self) -> bool {
+        self.plan.can_undo()
+    }
+
+    fn run_steps(&mut self, parts: &mut [Part], tokens: usize, chosen: fn(&Step) -> bool) {
+        let Segment { plan, work, .. } = self;
+        let (offsets, width) = &self.layouts[usize::from(!self.tried.1.is_empty())];
         let place = |buffer: usize| tokens * offsets[buffer]..tokens * (offsets[buffer] + plan.widths[buffer]);
-        let buffers = self.buffers.take(tokens * *width);
-        buffers[place(plan.input)].copy_from_slice(input);
+        let buffers = self.buffers.take(tokens * width);
         self.turns.fill(&work.pool, parts);
-        for (step, state) in plan.steps.iter().zip(&self.state) {
+        for (step, state) in plan.steps.iter().zip(&self.state).filter(|(step, _)| chosen(step)) {
             let (outs, rest) = carve(buffers, step.writes().into_iter().map(place).collect());
             let rows =
                 Rows { level: work.pool.level(), tokens, offsets, widths: &plan.widths, rest, turns: &self.turns };
@@ -108,7 +147,6 @@ impl Segment {
             work.run(step, &rows, parts, state, outs);
             self.timings.iter_mut().for_each(|timings| timings.push((step.cost(), started.elapsed().as_secs_f64())));
         }
-        &buffers[place(plan.output)]
     }
 }
 

@@ -17,7 +17,7 @@ impl Work {
         let (&Pool { span, blocks, .. }, width, level) = (step, step.x.width, rows.level);
         let (size, kept) = (width / blocks, blocks * span);
         for (tokens, part) in placed(parts) {
-            let (start, ring) = (part.start, fixed::<f32>(part, block));
+            let (start, renewed, ring) = (part.start, if part.tentative { 0 } else { kept }, fixed::<f32>(part, block));
             // A token's values, and then its scores.
             let read = |position: usize, to: &mut [f32]| {
                 let ((values, scores), token) = (to.split_at_mut(width), tokens.start + position - start);
@@ -62,7 +62,7 @@ impl Work {
                     out.iter_mut().zip(sums).for_each(|(out, sum)| *out /= *sum);
                 });
             });
-            for position in (start..start + tokens.len()).rev().take(kept) {
+            for position in (start..start + tokens.len()).rev().take(renewed) {
                 read(position, &mut ring[position % kept * 2 * width..][..2 * width]);
             }
         }

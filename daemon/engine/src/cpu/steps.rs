@@ -35,13 +35,13 @@ impl Work {
             Step::Lookup { lookup, .. } => {
                 for (tokens, part) in placed(parts) {
                     let (ids, start, out) = (part.tokens, part.start, cut(outs[0], &tokens, lookup.width()));
-                    lookup.fill(&self.pool, ids, start, fixed(part, block), out);
+                    lookup.fill(&self.pool, ids, start, part.tentative, fixed(part, block), out);
                 }
             }
             Step::Conv(step) => {
                 for (tokens, part) in placed(parts) {
                     let out = cut(outs[0], &tokens, step.end.value.width);
-                    self.conv(step, rows, tokens, fixed(part, block), out);
+                    self.conv(step, rows, tokens, part.tentative, fixed(part, block), out);
                 }
             }
             Step::DeltaRule(step) => {
@@ -49,7 +49,7 @@ impl Work {
                     let views = [step.q, step.k, step.v, step.log_decay, step.beta];
                     let inputs = |token| views.map(|view| rows.view(view, tokens.start + token));
                     let out = cut(outs[0], &tokens, step.v.width);
-                    self.kernels.delta_rule(&step.shape(), fixed(part, block), &inputs, out);
+                    self.kernels.delta_rule(&step.shape(), part.tentative, fixed(part, block), &inputs, out);
                 }
             }
             Step::Experts(step) => self.experts(step, rows, outs[0]),
@@ -80,7 +80,7 @@ impl Work {
     }
 
     /// `tail` holds the rows before the first of `tokens`, the oldest first.
-    fn conv(&self, step: &Conv, rows: &Rows, tokens: Range<usize>, tail: &mut [f32], out: &mut [f32]) {
+    fn conv(&self, step: &Conv, rows: &Rows, tokens: Range<usize>, tentative: bool, tail: &mut [f32], out: &mut [f32]) {
         let (width, kept) = (step.x.width, tail.len() / step.x.width);
         let fresh = |index: usize| rows.view(step.x, tokens.start + index - kept);
         self.pool.rows(out, step.end.value.width, &|token, out| {
@@ -92,6 +92,9 @@ impl Work {
                 rows.evaluate(&step.end.value, tokens.start + token, sum, out);
             });
         });
+        if tentative {
+            return;
+        }
         let staying = kept.saturating_sub(tokens.len());
         tail.copy_within((kept - staying) * width.., 0);
         for (index, row) in tail.chunks_mut(width).enumerate().skip(staying) {

@@ -53,7 +53,7 @@ fn compare(card: &Arc<Card>, placed: Placed, plans: [Plan; 2], format: Format) -
     let mut block = Region::new(body.block_bytes(), Some(model.alloc(Kind::Block)?))?;
     let (table, mut start, mut results) = (random::matrix(format, 32, WIDTH, 1), 0, [vec![], vec![]]);
     for &len in if format == Format::Q8_0 { &[1, 3, 20, 6][..] } else { &[1, 3] } {
-        let mut parts = [Part { tokens: &vec![0; len], start, pages: &pages, block: &mut block, outputs: len }];
+        let mut parts = [Part { tokens: &vec![0; len], start, pages: &pages, block: &mut block, outputs: len, tentative: false }];
         results[0].extend(model.run(&parts, &|index| table.row(start + index))?.values);
         let mut rows = vec![0.0; len * WIDTH];
         format.decode(&table.data[start * table.row_bytes()..][..len * table.row_bytes()], &mut rows);

@@ -111,7 +111,7 @@ impl Delivery {
         for part in parts {
             let (len, start) = (part.tokens.len() as i32, part.start as i32);
             let described =
-                hearth_gpu::Part { first_row, len, start, pad: 0, block: part.block.address(), pages: table };
+                hearth_gpu::Part { first_row, len, start, tentative: part.tentative.into(), block: part.block.address(), pages: table };
             words.extend(bytemuck::cast::<_, [u64; 4]>(described));
             (first_row, table) = (first_row + len, table + 8 * pages(part) as u64);
         }
@@ -126,10 +126,32 @@ impl Delivery {
         let patches = patches()?;
         (words[0], words[1]) = (words.len() as u64 - 2, patches.len() as u64);
         words.extend(patches.as_flattened());
+        self.post();
+        Ok(())
+    }
+
+    /// Describes the last step again, with only the tokens of `kept` in its tentative parts and none in its others.
+    /// Returns its numbers of tokens and of parts. The card must be idle.
+    pub fn describe_kept(&mut self, kept: &[Part], bases: &Bases) -> (usize, usize) {
+        let word = |address: u64| 2 + (address - self.description) as usize / 8;
+        let (from, to, mut kept, mut tokens) = (word(bases.parts), word(bases.tokens), kept.iter(), 0);
+        let parts: &mut [hearth_gpu::Part] = bytemuck::cast_slice_mut(&mut self.words[from..to]);
+        for part in &mut *parts {
+            tokens += part.len as usize;
+            let own = (std::mem::take(&mut part.tentative) != 0).then(|| kept.next()).flatten();
+            part.len = own.map_or(0, |own| own.tokens.len() as i32);
+        }
+        let counts = (tokens, parts.len());
+        // The patches are not to be made twice.
+        self.words[1] = 0;
+        self.post();
+        counts
+    }
+
+    fn post(&mut self) {
         // SAFETY: no kernel is running.
         let message = unsafe { &mut *self.message.host() };
-        message[..8 * words.len()].copy_from_slice(bytemuck::cast_slice(words));
-        Ok(())
+        message[..8 * self.words.len()].copy_from_slice(bytemuck::cast_slice(&self.words));
     }
 
     /// Queues the step's first kernel. It never lets the next one start early, so all may read the description at once.

@@ -109,6 +109,7 @@ impl Model {
             misses: Misses::new(mailbox, pool.clone(), link_time, options.fixed_placement),
             answered: device.event()?,
             graphs: Default::default(),
+            keeping: Default::default(),
             gathered: Default::default(),
             stamps: None,
             ticket: 0,

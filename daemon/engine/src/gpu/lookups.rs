@@ -45,7 +45,7 @@ impl Lookups {
                 let out = &mut rows[Lookups::offset(&self.all[..index]) + first * bytes..][..part.tokens.len() * bytes];
                 end -= lookup.history_bytes();
                 let history = bytemuck::cast_slice_mut(&mut block[end..][..lookup.history_bytes()]);
-                lookup.fill(pool, part.tokens, part.start, history, bytemuck::cast_slice_mut(out));
+                lookup.fill(pool, part.tokens, part.start, part.tentative, history, bytemuck::cast_slice_mut(out));
             }
             first += part.tokens.len();
         }

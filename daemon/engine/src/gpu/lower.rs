@@ -72,6 +72,8 @@ pub struct Program {
     pub state: [usize; 2],
     /// What the host has to look up for it.
     pub lookups: Vec<Lookup>,
+    /// The tasks that run again on the tokens of a tentative part that stand, if it can run such parts.
+    pub redone: Option<Vec<usize>>,
 }
 
 impl Program {
@@ -100,7 +102,8 @@ impl<'a> Lowering<'a> {
 
     pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
         let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
-        let (input, output, lives) = (plan.input, plan.output, plan.lives());
+        let (input, output) = (plan.input, plan.output);
+        let lives = if mode == Mode::Pass { plan.lives() } else { plan.tentative_lives() };
         let program = Program {
             tasks: vec![],
             sources: HashSet::new(),
@@ -111,6 +114,7 @@ impl<'a> Lowering<'a> {
             sizes,
             state: [0; 2],
             lookups: vec![],
+            redone: plan.can_undo().then(Vec::new),
         };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
@@ -139,6 +143,7 @@ pub struct Writer<'a, 'd> {
 
 impl Writer<'_, '_> {
     fn add(&mut self, step: &Step) -> Result<()> {
+        let (tasks, buffers) = (self.program.tasks.len(), self.program.lives.len());
         match (step, self.mode) {
             (Step::Store { value, out }, _) if self.row_blocks(value) > 1 => self.store_shared(value, *out),
             (Step::Pool(step), _) => self.pool(step),
@@ -153,6 +158,10 @@ impl Writer<'_, '_> {
             (Step::DeltaRule(step), _) => self.delta_rule(step)?,
             (Step::Experts(step), Mode::Few(tokens)) => self.few_experts(step, tokens)?,
             (Step::Experts(step), Mode::Pass) => self.pass_experts(step)?,
+        }
+        if step.is_redone() && self.mode != Mode::Pass {
+            self.program.redone.iter_mut().for_each(|redone| redone.extend(tasks..self.program.tasks.len()));
+            self.program.lives[buffers..].iter_mut().for_each(|life| *life = *life.start()..=usize::MAX);
         }
         self.layer += usize::from(matches!(step, Step::Experts(_)));
         Ok(())

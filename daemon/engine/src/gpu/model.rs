@@ -35,6 +35,8 @@ pub struct Model {
     pub(super) bases: Bases,
     /// Writing steps, by their tokens, their parts and whether they are timed.
     pub(super) graphs: HashMap<(usize, usize, bool), Graph>,
+    /// What follows those that have tentative parts.
+    pub(super) keeping: HashMap<(usize, usize), Graph>,
     /// Whether kernels can wait for the host's flags.
     pub(super) flags: bool,
     pub(super) ticket: u32,

@@ -69,8 +69,9 @@ impl Lookup {
         }
     }
 
-    /// Makes a row for each of `ids`, which follow `start` tokens, and advances their `history`.
-    pub fn fill(&self, pool: &Pool, ids: &[u32], start: usize, history: &mut [u32], out: &mut [f32]) {
+    /// Makes a row for each of `ids`, which follow `start` tokens, and advances their `history` unless they are
+    /// `tentative`.
+    pub fn fill(&self, pool: &Pool, ids: &[u32], start: usize, tentative: bool, history: &mut [u32], out: &mut [f32]) {
         match self {
             Lookup::Tally(table, count) => pool.rows(out, *count, &|token, out| {
                 out.fill(0.0);
@@ -84,7 +85,9 @@ impl Lookup {
                     history.fill(with.boundary);
                 }
                 let all = [&*history, ids].concat();
-                history.copy_from_slice(&all[ids.len()..]);
+                if !tentative {
+                    history.copy_from_slice(&all[ids.len()..]);
+                }
                 let rows: Vec<_> = all.windows(with.multipliers.len()).flat_map(|ngram| rows_of(with, ngram)).collect();
                 // Each row may have to come from the disk, so all are asked for before the first is read.
                 pool.run(rows.len(), &|index| crate::paging::want(table.row(rows[index])));

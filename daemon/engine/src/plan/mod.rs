@@ -9,6 +9,7 @@ mod expr;
 mod fuse;
 mod lookup;
 mod sparse;
+mod undo;
 mod weights;
 
 use std::ops::RangeInclusive;
@@ -19,6 +20,7 @@ pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Activation, Kv, Matrix, Mixing, Stack};
 pub use lookup::Lookup;
 pub use sparse::{Pool, Select, Sparse};
+pub use undo::Undo;
 
 /// A stretch of a model that takes one row per token and gives one.
 pub struct Plan {
@@ -204,8 +206,8 @@ impl Plan {
 
     /// Places the buffers in one area. Returns each one's offset and the area's size, in values per token: for `n`
     /// tokens, a buffer's rows lie together from `n · offset` on.
-    pub fn layout(&self) -> (Vec<usize>, usize) {
-        pack(&self.lives(), &Vec::from_iter(self.widths.iter().map(|width| width.next_multiple_of(16))))
+    pub fn layout(&self, lives: &[RangeInclusive<usize>]) -> (Vec<usize>, usize) {
+        pack(lives, &Vec::from_iter(self.widths.iter().map(|width| width.next_multiple_of(16))))
     }
 }
 

@@ -2,9 +2,10 @@
 //!
 //! A [`Request`] goes from the `handle` to the `worker`'s queue as a `sequence`. There `switch` finds or loads its
 //! model, a `resident`, whose steps the `schedule` fills. State comes from the `cache` and goes back to it, and
-//! `sample` turns logits into tokens.
+//! `sample` turns logits into tokens, several a step where `draft` has guessed them.
 
 mod cache;
+pub(crate) mod draft;
 mod handle;
 mod request;
 mod resident;

@@ -110,6 +110,11 @@ pub trait Constraint: Send {
 
     /// Takes note of the token that was written. It is not called for a stop token.
     fn accept(&mut self, token: u32) -> Result<(), String>;
+
+    /// Tokens that spell what must come next. They serve as guesses, so other spellings may still be allowed.
+    fn forced(&mut self) -> Vec<u32> {
+        Vec::new()
+    }
 }
 
 /// A request's events. Dropping the receiver cancels the request.

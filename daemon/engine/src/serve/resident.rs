@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{Activity, Cache, Folder, Shelf, State, common};
 use super::device::{Machine, Runner};
+use super::draft::Costs;
 use super::schedule::{self, Cut, STALL, Schedule};
 use super::sequence::Sequence;
 use super::{Counters, EngineError, ModelSettings, ModelStatus};
@@ -38,6 +39,7 @@ pub struct Resident {
     /// Seconds of steps, by which models take turns.
     pub spent: f64,
     schedule: Schedule,
+    costs: Costs,
     /// Whether the card has been full since a sequence last ended. No other state is restored until one does.
     full: bool,
     /// Recent tokens and seconds, of writing and of reading.
@@ -72,6 +74,7 @@ impl Resident {
             keep_alive: None,
             spent: 0.0,
             schedule: Schedule::new(runner.on_card()),
+            costs: Costs::new(),
             full: false,
             recent: Default::default(),
             model,
@@ -111,10 +114,14 @@ impl Resident {
     }
 
     /// Runs one step. An error ends all its sequences, and the runner with them.
-    pub fn step(&mut self, cache: &mut Cache, counters: &mut Counters, rivals: bool) -> Result<(), EngineError> {
+    pub fn step(&mut self, cache: &mut Cache, counters: &mut Counters, rivals: bool, draft: bool) -> Result<(), EngineError> {
         let vocabulary = self.runner.vocabulary();
         let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
-        let shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
+        let mut shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
+        let sure: usize = shares.iter().sum();
+        if draft && (1..FEW).contains(&sure) && self.runner.can_guess() {
+            self.add_guesses(&mut shares, sure);
+        }
         let total: usize = shares.iter().sum();
         // New pages may have left less room for a pass. The next turn then plans with the pages in hand.
         if total == 0 || !self.reserve(&shares, cache, counters)? || total > FEW && total > self.runner.max_tokens() {
@@ -124,30 +131,50 @@ impl Resident {
         let began = Instant::now();
         let mut parts: Vec<_> = self.sequences.iter_mut().zip(&shares).filter_map(|(it, &n)| it.part(n)).collect();
         let logits = self.runner.run(&mut parts).map_err(|error| failure(error, total))?;
-        let seconds = began.elapsed().as_secs_f64();
+        let mut seconds = began.elapsed().as_secs_f64();
         self.model.gguf.intact().map_err(|error| EngineError::Step(error.to_string()))?;
         counters.steps += 1;
-        let mut rows = 0..0;
-        for (sequence, &share) in self.sequences.iter_mut().zip(&shares).filter(|(_, share)| **share > 0) {
+        let (mut rows, mut stood, mut failures) = (0..0, 0, vec![]);
+        for (index, &share) in shares.iter().enumerate().filter(|(_, share)| **share > 0) {
+            let sequence = &mut self.sequences[index];
             let written = sequence.usage.written;
             rows = rows.end..rows.end + sequence.outputs(share);
             counters.read_tokens += share.min(sequence.usage.prompt.saturating_sub(sequence.done)) as u64;
             sequence.last_step = counters.steps;
-            if let Err(error) = sequence.advance(share, rows.clone().map(|row| logits.row(row))) {
-                if error == EngineError::NotFinite {
-                    cache.distrust(&self.shelf, &sequence.tokens);
-                    self.retiring = true;
-                }
-                sequence.fail(error);
-            }
+            let outcome = sequence.advance(share, rows.clone().map(|row| logits.row(row)));
+            failures.extend(outcome.err().map(|error| (index, error)));
             counters.written_tokens += (sequence.usage.written - written) as u64;
+            stood += sequence.done - demands[index].start;
+        }
+        if total > sure {
+            let (began, sequences) = (Instant::now(), self.sequences.iter_mut().zip(&demands));
+            let mut parts: Vec<_> = sequences.filter_map(|(sequence, demand)| sequence.kept(demand.start)).collect();
+            self.runner.keep(&mut parts).map_err(|error| failure(error, total))?;
+            seconds += began.elapsed().as_secs_f64();
+            counters.guessed_tokens += (total - sure) as u64;
+            counters.accepted_tokens += (stood - sure) as u64;
+        }
+        for (index, error) in failures {
+            if error == EngineError::NotFinite {
+                cache.distrust(&self.shelf, &self.sequences[index].tokens);
+                self.retiring = true;
+            }
+            self.sequences[index].fail(error);
         }
 
+        self.costs.record(total, seconds);
         self.schedule.record(&demands, &shares, seconds);
         *if total > FEW { &mut counters.read_seconds } else { &mut counters.write_seconds } += seconds;
         let (recent, decay) = (&mut self.recent[usize::from(total > FEW)], (-seconds / 2.0).exp());
-        *recent = (recent.0 * decay + total as f64, recent.1 * decay + seconds);
+        *recent = (recent.0 * decay + stood as f64, recent.1 * decay + seconds);
         (0..shares.len()).filter(|&index| shares[index] > 0).try_for_each(|index| self.checkpoint(index, cache))
+    }
+
+    /// Adds to the shares, which have `sure` tokens in all, the guesses that are worth their time.
+    fn add_guesses(&mut self, shares: &mut [usize], sure: usize) {
+        self.sequences.iter_mut().zip(&*shares).for_each(|(sequence, &share)| sequence.guess(share));
+        let chances: Vec<_> = self.sequences.iter().map(|sequence| (&sequence.drafter.chances[..], 0.0)).collect();
+        shares.iter_mut().zip(self.costs.choose(sure, &chances)).for_each(|(share, guesses)| *share += guesses);
     }
 
     /// Gives state to the sequences that have none, for as long as the others can wait.

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender, unbounded_channel}
 
 use super::cache::{Ending, Found};
 use super::device::{Part, Region};
+use super::draft::Drafter;
 use super::sample::{Sampler, logprobs};
 use super::schedule::{Cut, Demand};
 use super::{EngineError, Event, Events, Finish, Request, Token, Usage};
@@ -38,6 +39,9 @@ pub struct Sequence {
     pub usage: Usage,
     /// Set when it is over.
     pub outcome: Option<Result<Finish, EngineError>>,
+    pub drafter: Drafter,
+    /// The tokens of its part in the step under way, if some are guesses.
+    tried: Vec<u32>,
     started: bool,
     /// Prompt tokens that need no scoring, or have had it.
     scored: usize,
@@ -65,6 +69,8 @@ impl Sequence {
             id,
             arrived: Instant::now(),
             outcome: None,
+            drafter: Drafter::new(),
+            tried: vec![],
             started: false,
             events,
         };
@@ -126,7 +132,15 @@ impl Sequence {
         Demand { tokens: if runs { tokens } else { 0 }, start: self.done, last_step: self.last_step }
     }
 
-    /// How many of its next `share` tokens need logits.
+    /// Has its drafter guess what follows the next `share` tokens, as far as the reply may go.
+    pub fn guess(&mut self, share: usize) {
+        let writing = self.usage.written > 0 && share == 1 && self.done + 1 == self.tokens.len();
+        let forced = self.request.constraint.as_mut().filter(|_| writing).map_or(vec![], |rule| rule.forced());
+        let most = if writing { self.limit.saturating_sub(self.tokens.len() + 1) } else { 0 };
+        self.drafter.guess(&self.tokens, &forced, most);
+    }
+
+    /// How many of its next `share` tokens need logits. Those past its last are guesses.
     pub fn outputs(&self, share: usize) -> usize {
         let first = if self.scored < self.usage.prompt { self.scored } else { self.tokens.len() } - 1;
         (self.done + share).saturating_sub(first).min(share)
@@ -135,20 +149,37 @@ impl Sequence {
     pub fn part(&mut self, share: usize) -> Option<Part<'_>> {
         let (outputs, start) = (self.outputs(share), self.done);
         let block = self.block.as_mut().filter(|_| share > 0)?;
-        Some(Part { tokens: &self.tokens[start..start + share], start, pages: &self.pages, block, outputs })
+        self.tried.clear();
+        if let Some(guesses @ 1..) = (start + share).checked_sub(self.tokens.len()) {
+            self.tried.extend(self.tokens[start..].iter().chain(&self.drafter.guesses[..guesses]));
+        }
+        let tentative = !self.tried.is_empty();
+        let tokens = if tentative { &self.tried } else { &self.tokens[start..start + share] };
+        Some(Part { tokens, start, pages: &self.pages, block, outputs, tentative })
+    }
+
+    /// After a step that ran its part from `start` on: what stands of it, if it was tentative.
+    pub fn kept(&mut self, start: usize) -> Option<Part<'_>> {
+        let block = self.block.as_mut().filter(|_| !self.tried.is_empty() && start < self.done)?;
+        let tokens = &self.tokens[start..self.done];
+        Some(Part { tokens, start, pages: &self.pages, block, outputs: 0, tentative: false })
     }
 
     /// Takes in a step that ran `share` of its tokens and gave `rows` for the last of them.
     pub fn advance<'a>(&mut self, share: usize, rows: impl Iterator<Item = Row<'a>>) -> Result<(), EngineError> {
-        self.done += share;
-        for row in rows {
+        self.done = (self.done + share).min(self.tokens.len());
+        for (index, row) in rows.enumerate() {
             if self.scored < self.usage.prompt {
                 let top = self.request.logprobs.unwrap_or(0);
                 let id = self.tokens[self.scored];
                 self.send(Event::Scored(Token { id, logprobs: Some(logprobs(row, id, top)?) }));
                 self.scored += 1;
             } else {
-                return self.write(row);
+                self.write(row)?;
+                if self.outcome.is_some() || self.tried.get(index + 1) != self.tokens.last() {
+                    return Ok(());
+                }
+                self.done += 1;
             }
         }
         if self.done + crate::runner::FEW < self.usage.prompt {
@@ -175,6 +206,7 @@ impl Sequence {
             self.send(Event::Token(Token { id, logprobs }));
             self.sampler.accept(id);
             self.tokens.push(id);
+            self.drafter.follow(&self.tokens);
         }
         if self.tokens.len() >= self.limit {
             self.outcome = Some(Ok(Finish::Length));

@@ -71,6 +71,8 @@ pub struct ModelSettings {
     pub kv: Kv,
     /// How long an idle model stays loaded. [`Duration::MAX`] is for ever.
     pub keep_alive: Duration,
+    /// Whether to guess ahead where that pays.
+    pub draft: bool,
 }
 
 impl ModelSettings {
@@ -82,7 +84,7 @@ impl ModelSettings {
 
 impl Default for ModelSettings {
     fn default() -> ModelSettings {
-        ModelSettings { context: None, kv: Kv::F16, keep_alive: Duration::from_secs(30 * 60) }
+        ModelSettings { context: None, kv: Kv::F16, keep_alive: Duration::from_secs(30 * 60), draft: true }
     }
 }
 

@@ -82,6 +82,10 @@ pub struct Counters {
     pub read_tokens: u64,
     /// Tokens that were written.
     pub written_tokens: u64,
+    /// Guesses that steps have checked.
+    pub guessed_tokens: u64,
+    /// Those of them that were right, each of which saved a step.
+    pub accepted_tokens: u64,
     /// Time in steps that read prompts.
     pub read_seconds: f64,
     /// Time in steps that only wrote.

@@ -173,7 +173,8 @@ impl Worker {
         // Now the cache knows what is in use, and the rest can be saved while the step runs.
         self.tend();
         let resident = &mut self.residents[index];
-        let result = restored.and_then(|()| resident.step(&mut self.cache, &mut self.counters, rivals));
+        let draft = self.settings.of(&resident.model.name).draft;
+        let result = restored.and_then(|()| resident.step(&mut self.cache, &mut self.counters, rivals, draft));
         // Time that a model was idle for earns it nothing.
         self.spent = self.spent.max(resident.spent);
         resident.spent = self.spent + began.elapsed().as_secs_f64();

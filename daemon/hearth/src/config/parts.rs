@@ -25,6 +25,7 @@ impl Config {
                 context: model.context.map(usize::from),
                 kv: model.kv.unwrap_or(default.kv),
                 keep_alive: model.keep_alive.map_or(default.keep_alive, |period| period.0),
+                draft: model.draft.unwrap_or(default.draft),
             }
         };
         hearth_engine::Settings {

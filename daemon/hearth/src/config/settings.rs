@@ -170,6 +170,8 @@ settings! {
         kv: Kv, Reload;
         /// How long an idle model stays loaded, or "forever". By default 30 minutes.
         keep_alive: Period, Live;
+        /// Whether to guess ahead where that pays, which leaves the answers the same. By default true.
+        draft: bool, Live;
         /// Divides the logits; 0 always takes the likeliest token.
         temperature: Within<0, 100>, Live;
         /// Keep this many of the likeliest tokens; 0 keeps all.

@@ -80,6 +80,7 @@ function showStatus({ models, counters, cache, waiting, fault, daemon, version }
     $(kind).textContent = rate ? whole(rate) : "–";
   }
   $("hits").textContent = percent(counters.cached_tokens, counters.cached_tokens + counters.read_tokens);
+  $("guesses").textContent = percent(counters.accepted_tokens, counters.guessed_tokens);
   history.push(sum(models.map((model) => (model.running ? model.write_rate : 0))));
   history.shift();
   const top = Math.max(1, ...history);

@@ -61,6 +61,7 @@ pub struct Runner {
     placed: Forecast,
     context: usize,
     uses: Vec<f32>,
+    tried: Vec<(usize, Vec<u32>)>,
     values: Vec<f32>,
     maxima: Vec<f32>,
 }
@@ -76,6 +77,7 @@ pub struct Part<'a> {
     pub pages: &'a [Arc<Region>],
     pub block: &'a mut Region,
     pub outputs: usize,
+    pub tentative: bool,
 }
 
 impl Machine {
@@ -123,6 +125,7 @@ impl Runner {
             recurrent: name.starts_with("recurrent"),
             context: if name.starts_with("narrow") { 100 } else { options.context.unwrap_or(graph.context) },
             uses: vec![0.0],
+            tried: vec![],
             values: vec![],
             maxima: vec![],
         })
@@ -138,9 +141,11 @@ impl Runner {
 
     pub fn run(&mut self, parts: &mut [Part]) -> Result<Logits<'_>> {
         assert!(parts.iter().map(|part| part.tokens.len()).sum::<usize>() <= self.max_tokens().max(FEW));
+        assert!(self.tried.is_empty(), "a tentative step was not completed");
         self.values.clear();
         self.uses[0] += 1.0;
         for part in parts {
+            self.tried.extend(part.tentative.then(|| (part.start, part.tokens.to_vec())));
             assert!(!part.tokens.contains(&PANIC), "a bug");
             if part.tokens.contains(&LOSE) {
                 return Err(Error::Lost("it fell off the bus".into()));
@@ -152,8 +157,9 @@ impl Runner {
             part.pages.iter().for_each(|page| rows.extend_from_slice(&page.words.lock().unwrap()));
             let end = part.start + part.tokens.len();
             if let Some(hash) = part.block.words.get_mut().unwrap().first_mut() {
-                *hash = part.tokens.iter().copied().fold(*hash, mix);
-                assert_eq!(*hash, rows[..end].iter().copied().fold(0, mix), "the block does not fit the pages");
+                let after = part.tokens.iter().copied().fold(*hash, mix);
+                assert_eq!(after, rows[..end].iter().copied().fold(0, mix), "the block does not fit the pages");
+                *hash = if part.tentative { *hash } else { after };
             }
             for end in end + 1 - part.outputs..=end {
                 let mut row = [0.0; VOCABULARY];
@@ -163,6 +169,21 @@ impl Runner {
         }
         self.maxima = self.values.chunks(VOCABULARY).flat_map(|row| row.chunks(RUN)).map(maximum).collect();
         Ok(Logits { vocabulary: VOCABULARY, values: &self.values, maxima: &self.maxima })
+    }
+
+    pub fn can_guess(&self) -> bool {
+        true
+    }
+
+    pub fn keep(&mut self, parts: &mut [Part]) -> Result<()> {
+        assert_eq!(parts.len(), self.tried.len());
+        for (part, (start, tried)) in parts.iter_mut().zip(self.tried.drain(..)) {
+            assert!(part.start == start && tried.starts_with(part.tokens));
+            if let Some(hash) = part.block.words.get_mut().unwrap().first_mut() {
+                *hash = part.tokens.iter().copied().fold(*hash, mix);
+            }
+        }
+        Ok(())
     }
 
     fn held(&self) -> usize {
