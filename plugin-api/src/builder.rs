@@ -27,6 +27,11 @@ impl Builder {
         self.push(Op::Embed { table })
     }
 
+    /// See [`Op::Hidden`]. A draft has it next after the embedding.
+    pub fn hidden(&self) -> Value<'_> {
+        self.push(Op::Hidden)
+    }
+
     /// All values of `weight`, the same for every token.
     pub fn constant(&self, weight: Weight) -> Value<'_> {
         self.push(Op::Constant { weight })
@@ -44,7 +49,7 @@ impl Builder {
 
     /// The graph that ends in `logits`; see [`Graph`] for the other two.
     pub fn finish(&self, logits: Value, context: usize, ignored: Vec<String>) -> Graph {
-        Graph { ops: self.ops.borrow()[..=logits.id].to_vec(), context, ignored }
+        Graph { ops: self.ops.borrow()[..=logits.id].to_vec(), context, ignored, draft: None }
     }
 
     fn push(&self, op: Op) -> Value<'_> {

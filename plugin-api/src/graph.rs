@@ -20,6 +20,9 @@ pub struct Graph {
     pub context: usize,
     /// Tensors that are left out on purpose. Any other unused tensor is an error.
     pub ignored: Vec<String>,
+    /// The model's own way of guessing ahead. A daemon may leave it out, so its tensors are among the ignored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub draft: Option<crate::Draft>,
 }
 
 /// A tensor of the file, or some rows of each of its matrices.
@@ -31,12 +34,20 @@ pub struct Weight {
     /// The rows that are meant, where not all are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rows: Option<std::ops::Range<usize>>,
+    /// The same for columns, in whole blocks. The daemon copies those, so they suit small matrices.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<std::ops::Range<usize>>,
 }
 
 impl Weight {
     /// A part of a tensor that stacks several matrices, such as gate and up.
     pub fn rows(&self, rows: std::ops::Range<usize>) -> Weight {
-        Weight { tensor: self.tensor.clone(), rows: Some(rows) }
+        Weight { rows: Some(rows), ..self.clone() }
+    }
+
+    /// The part of a matrix that reads one of several joined inputs.
+    pub fn columns(&self, columns: std::ops::Range<usize>) -> Weight {
+        Weight { columns: Some(columns), ..self.clone() }
     }
 }
 
@@ -47,6 +58,8 @@ impl Weight {
 pub enum Op {
     /// The token's row of `table`.
     Embed { table: Weight },
+    /// In a [`Draft`](crate::Draft), the hidden state that led to the token.
+    Hidden,
     /// All values of `weight`, the same for every token.
     Constant { weight: Weight },
     /// `weight · x`.
@@ -267,7 +280,7 @@ impl Op {
     /// The results that it reads.
     pub fn inputs(&self) -> Vec<Id> {
         match *self {
-            Op::Embed { .. } | Op::Constant { .. } | Op::LookUp { .. } | Op::Tally { .. } => vec![],
+            Op::Hidden | Op::Embed { .. } | Op::Constant { .. } | Op::LookUp { .. } | Op::Tally { .. } => vec![],
             Op::Linear { x, .. }
             | Op::RmsNorm { x, .. }
             | Op::Slice { x, .. }

@@ -104,7 +104,7 @@ impl Header {
         if (0..N.max(found.shape.len())).any(|axis| size(&shape, axis) != size(&found.shape, axis)) {
             refuse!("tensor {name} has the shape {:?}, but the file's settings call for {shape:?}", found.shape);
         }
-        Ok(Some(Weight { tensor: name.into(), rows: None }))
+        Ok(Some(Weight { tensor: name.into(), rows: None, columns: None }))
     }
 
     /// A weight that the file may leave out.

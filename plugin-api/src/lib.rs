@@ -8,6 +8,7 @@ pub mod abi;
 mod blocks;
 mod builder;
 mod dialect;
+mod draft;
 mod graph;
 mod header;
 mod import;
@@ -19,6 +20,7 @@ mod streams;
 pub use blocks::{Heads, Moe, Trunk};
 pub use builder::{Builder, Value};
 pub use dialect::{CallForm, Calls, Dialect, Encoding, Sampling, Tags, Thinking, Words};
+pub use draft::Draft;
 pub use graph::{
     Attention, DeltaRule, Experts, Function, Graph, Id, Mixing, Op, Pairing, Rope, Sinkhorn, State, Weight,
 };

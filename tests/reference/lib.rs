@@ -55,3 +55,19 @@ pub fn model(name: &str) -> Arc<Model> {
 pub fn expected(name: &str) -> Expected {
     serde_json::from_slice(&std::fs::read(path(name).with_extension("json")).unwrap()).unwrap()
 }
+
+/// What a plain rendering of a fixture's draft block computes, after the model has read `start` tokens of `prompt`.
+#[derive(Deserialize)]
+pub struct Guesses {
+    /// The position of the first token that the block gets. The second guess follows from the prompt's next token.
+    pub start: usize,
+    /// The best tokens of each guess, best first.
+    pub top_ids: Vec<Vec<u32>>,
+    /// Their log-probabilities.
+    pub top_logprobs: Vec<Vec<f32>>,
+}
+
+/// A fixture's guesses, in order.
+pub fn guesses(name: &str) -> Vec<Guesses> {
+    serde_json::from_slice(&std::fs::read(path(name).with_extension("draft.json")).unwrap()).unwrap()
+}

@@ -1,8 +1,11 @@
 //! Measures one model on this machine: reading and writing by depth, and where their time goes.
 
+mod drafts;
+
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use drafts::{Drafted, Drafts};
 use hearth_models::Model;
 use serde::Serialize;
 
@@ -26,6 +29,8 @@ pub struct Report {
     pub card_bandwidth: Option<f64>,
     /// By depth.
     pub depths: Vec<Depth>,
+    /// What guessing ahead gains, which the depths leave out.
+    pub drafts: Option<Drafts>,
 }
 
 /// The figures at one depth. Speeds are in tokens a second.
@@ -72,7 +77,7 @@ pub fn bench(settings: &Settings, model: &Model, depths: &[usize], tokens: usize
     let mut text = vec![(runner.vocabulary() / 50) as u32];
     Sequence::new(&mut runner)?.write(&mut text, TEXT.min(context), &mut random)?;
 
-    let mut report = Report { placement: runner.status(), ram_bandwidth, card_bandwidth, depths: vec![] };
+    let mut report = Report { placement: runner.status(), ram_bandwidth, card_bandwidth, depths: vec![], drafts: None };
     for &depth in depths.iter().filter(|&&depth| depth.saturating_add(tokens) < context) {
         let mut sequence = Sequence::new(&mut runner)?;
         let mut ids: Vec<u32> = text.iter().copied().cycle().take(depth + 1).collect();
@@ -110,6 +115,9 @@ pub fn bench(settings: &Settings, model: &Model, depths: &[usize], tokens: usize
             pass,
             step,
         });
+    }
+    if settings.of(&model.name).draft {
+        report.drafts = drafts::measure(&mut runner, &text, tokens)?;
     }
     Ok(Report { placement: runner.status(), ..report })
 }
@@ -164,7 +172,10 @@ impl<'a> Sequence<'a> {
         while self.pages.len() * PAGE < self.done {
             self.pages.push(Arc::new(self.runner.alloc(Kind::Page)?));
         }
-        run(self.runner, &mut [Part { tokens, start, pages: &self.pages, block: &mut self.block, outputs: 1, tentative: false }])
+        run(
+            self.runner,
+            &mut [Part { tokens, start, pages: &self.pages, block: &mut self.block, outputs: 1, tentative: false }],
+        )
     }
 
     fn profile(&mut self, tokens: &[u32]) -> Result<Vec<(Cost, f64)>> {

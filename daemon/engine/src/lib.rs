@@ -16,7 +16,7 @@ mod serve;
 pub mod state;
 mod status;
 
-pub use bench::{Depth, Report, Share, bench};
+pub use bench::{Depth, Drafted, Drafts, Report, Share, bench};
 pub use forecast::Forecast;
 pub use gpu::check as check_fused;
 pub use hardware::{Check, Hardware};

@@ -31,6 +31,15 @@ impl<'a> Logits<'a> {
     }
 }
 
+impl Row<'_> {
+    /// A token with the largest logit.
+    pub fn best(&self) -> u32 {
+        let best = |values: &[f32]| (0..values.len()).max_by(|&a, &b| values[a].total_cmp(&values[b])).unwrap_or(0);
+        let first = best(self.maxima) * RUN;
+        (first + best(&self.values[first..self.values.len().min(first + RUN)])) as u32
+    }
+}
+
 /// The largest of some values, or NaN where one of them is.
 pub(crate) fn maximum(values: &[f32]) -> f32 {
     // As ordered integers the values are compared by vector instructions, which `f32::max` prevents.

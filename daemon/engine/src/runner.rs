@@ -5,12 +5,12 @@ use hearth_plugin::Graph;
 use hearth_quant::{Kv, Matrix};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cpu::Segment;
+use crate::cpu::{Guesser, Segment};
 use crate::forecast::{Forecast, file_bytes};
 use crate::gpu;
 use crate::logits::{Logits, RUN, maximum};
 use crate::machine::Machine;
-use crate::plan::{Checked, Cost, Invalid};
+use crate::plan::{Checked, Cost, Drafting, Invalid, Plan};
 use crate::state::{Kind, PAGE, Part, Region};
 use crate::status::Placement;
 
@@ -65,11 +65,13 @@ pub struct Runner {
     embedded: Vec<f32>,
     forecast: Forecast,
     repeatable: bool,
+    /// The incoming row of the draft block, if there is one.
+    draft_row: Option<Vec<f32>>,
 }
 
 enum Rest {
-    /// The head alone, and the maxima of its logits.
-    Cpu(Box<Segment>, Vec<f32>),
+    /// The head alone, the maxima of its logits, and the draft block.
+    Cpu(Box<Segment>, Vec<f32>, Option<Box<Guesser>>),
     Card(Box<gpu::Model>),
 }
 
@@ -79,11 +81,13 @@ impl Runner {
         let (mut checked, ram) = (Checked::new(file, graph)?, machine.ram());
         (checked.paged, checked.kv) = (file_bytes(file) > ram, options.kv);
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
+        let mut drafts = false;
         let on_card = machine.card().and_then(|card| {
             let Some(card) = card else { return Ok(None) };
             let available = card.available()?;
             let placed = gpu::Placed::fitting(&card, &checked, available, context, options.context)?;
             placed.compile()?;
+            drafts = placed.drafts();
             let (cut, forecast) = (placed.cut, placed.forecast(&card, available, context));
             let model =
                 gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?;
@@ -93,20 +97,34 @@ impl Runner {
         let forecast = Forecast { context, ..forecast.unwrap_or(on_the_cpu(context)).with_host(file, ram) };
 
         let mut cpu_dense_bytes = 0;
-        let mut on_cpu = |from, to| -> Result<Segment> {
-            let plan = checked.plan(from, to)?;
+        let mut on_cpu = |plan: Plan| {
             cpu_dense_bytes += plan.dense_bytes();
-            Ok(Segment::new(plan, machine.pool(false).clone()))
+            Segment::new(plan, machine.pool(false).clone())
         };
         let (first_layers, rest) = match on_card {
             Some((0, model)) => (None, Rest::Card(Box::new(model))),
-            Some((cut, model)) => (Some(on_cpu(0, Some(cut))?), Rest::Card(Box::new(model))),
+            Some((cut, model)) => (Some(on_cpu(checked.plan(0, Some(cut))?)), Rest::Card(Box::new(model))),
             None => {
                 let last = checked.cuts().pop().expect("a checked graph has a head");
-                (Some(on_cpu(0, Some(last))?), Rest::Cpu(Box::new(on_cpu(last, None)?), vec![]))
+                let (body, guess) = checked.drafting().map(|Drafting { body, guess }| (body, guess)).unzip();
+                let body = on_cpu(body.map_or_else(|| checked.plan(0, Some(last)), Ok)?);
+                let guesser = guess.map(|plans| Box::new(Guesser::new(plans, &body)));
+                drafts = guesser.is_some();
+                (Some(body), Rest::Cpu(Box::new(on_cpu(checked.plan(last, None)?)), vec![], guesser))
             }
         };
-        Ok(Runner { table: checked.table, context, first_layers, rest, cpu_dense_bytes, embedded: vec![], forecast, repeatable: machine.options.gpu.fixed_placement })
+        let draft_row = drafts.then(|| vec![0.0; checked.draft_width()]);
+        Ok(Runner {
+            table: checked.table,
+            context,
+            first_layers,
+            rest,
+            cpu_dense_bytes,
+            embedded: vec![],
+            forecast,
+            draft_row,
+            repeatable: machine.options.gpu.fixed_placement,
+        })
     }
 
     /// What [`Runner::load`] would put where if no other model were loaded. It compiles and allocates nothing.
@@ -160,7 +178,7 @@ impl Runner {
             Rest::Card(model) => {
                 model.run(parts, &|index| row(index).map_or_else(|| table.row(tokens[index]), bytemuck::cast_slice))
             }
-            Rest::Cpu(head, maxima) => {
+            Rest::Cpu(head, maxima, _) => {
                 let wanted: Vec<f32> = Part::output_rows(parts).filter_map(row).flatten().copied().collect();
                 let values = if wanted.is_empty() { &[] } else { head.run(&mut [], &wanted) };
                 maxima.clear();
@@ -173,8 +191,32 @@ impl Runner {
     /// Whether parts may be tentative. They may not where a step of the model cannot be undone, nor where replies must
     /// repeat bit for bit: a token's last bits depend on how many share its step, and that on measured times.
     pub fn can_guess(&self) -> bool {
-        let on_card = self.card().is_none_or(|model| model.can_undo() && !self.repeatable);
-        on_card && self.first_layers.as_ref().is_none_or(Segment::can_undo)
+        let on_card = self.card().is_none_or(gpu::Model::can_undo);
+        !self.repeatable && on_card && self.first_layers.as_ref().is_none_or(Segment::can_undo)
+    }
+
+    /// Whether the model's own draft block is loaded.
+    pub fn has_draft_block(&self) -> bool {
+        self.draft_row.is_some()
+    }
+
+    /// The draft block's logits for what follows the part's one token. That is the sequence's next, or if `chained` a
+    /// guess that follows the token of the call before. The state stays as it is, but for rows that a step will write.
+    ///
+    /// # Panics
+    /// If there is no draft block, or the part lacks a page.
+    pub fn guess(&mut self, part: &mut Part, chained: bool) -> Result<Logits<'_>> {
+        assert!(part.tokens.len() == 1 && part.start < part.pages.len() * PAGE);
+        let (table, row) = (&self.table, self.draft_row.as_mut().expect("it has a draft block"));
+        table.format.decode(table.row(part.tokens[0] as usize), &mut row[..table.cols]);
+        match &mut self.rest {
+            Rest::Card(model) => model.guess(part, row, chained),
+            Rest::Cpu(_, maxima, guesser) => {
+                let values = guesser.as_mut().expect("it has a draft block").guess(part, row, chained);
+                *maxima = values.chunks(RUN).map(maximum).collect();
+                Ok(Logits { vocabulary: table.rows, values, maxima })
+            }
+        }
     }
 
     /// Completes a step that had tentative parts. `parts` are those again, in order and no longer tentative, each cut
@@ -188,13 +230,13 @@ impl Runner {
     pub fn profile(&mut self, parts: &mut [Part]) -> Result<Vec<(Cost, f64)>> {
         self.first_layers.iter_mut().for_each(|layers| layers.timings = Some(vec![]));
         match &mut self.rest {
-            Rest::Cpu(head, _) => head.timings = Some(vec![]),
+            Rest::Cpu(head, ..) => head.timings = Some(vec![]),
             Rest::Card(model) => model.start_timing()?,
         }
         let outcome = self.run(parts).map(drop);
         let mut timings = self.first_layers.as_mut().and_then(|layers| layers.timings.take()).unwrap_or_default();
         match &mut self.rest {
-            Rest::Cpu(head, _) => {
+            Rest::Cpu(head, ..) => {
                 let of_head = |(cost, seconds)| (Cost { kind: Cost::HEAD, ..cost }, seconds);
                 timings.extend(head.timings.take().into_iter().flatten().map(of_head));
             }

@@ -101,10 +101,13 @@ impl Kernels {
         }
     }
 
-    /// [`Self::attend`] for one token or more, which replace no row that any of them sees.
-    unsafe fn attend_run(&mut self, with: &Heads, past: &Past, [q, k, v]: [&[f32]; 3], out: &mut [f32]) {
-        let (pool, level, size, group) = (&*self.pool, self.pool.level(), with.size, with.heads / with.kv_heads);
-        let tokens = q.len() / (with.heads * size);
+    /// Appends the rows of `k` and `v` to a sequence.
+    ///
+    /// # Safety
+    /// As for [`Self::attend`].
+    pub unsafe fn append(&self, with: &Heads, past: &Past, k: &[f32], v: &[f32]) {
+        let (pool, level, size) = (&*self.pool, self.pool.level(), with.size);
+        let tokens = k.len() / (with.kv_heads * size);
         let (first_block, end) = (past.start / BLOCK, past.start + tokens);
         let new_blocks = end.div_ceil(BLOCK) - first_block;
         pool.run(with.kv_heads * new_blocks, &|index| {
@@ -120,6 +123,15 @@ impl Kernels {
                 }
             });
         });
+    }
+
+    /// [`Self::attend`] for one token or more, which replace no row that any of them sees.
+    unsafe fn attend_run(&mut self, with: &Heads, past: &Past, [q, k, v]: [&[f32]; 3], out: &mut [f32]) {
+        let (pool, level, size, group) = (&*self.pool, self.pool.level(), with.size, with.heads / with.kv_heads);
+        let tokens = q.len() / (with.heads * size);
+        let end = past.start + tokens;
+        // SAFETY: as promised by the caller.
+        unsafe { self.append(with, past, k, v) };
 
         let (queries, record) = (tokens * group, size.div_ceil(WIDTH) + 1);
         let (tile_len, tiles) = (QUERIES.min(queries), queries.div_ceil(QUERIES));

@@ -73,7 +73,7 @@ impl Tensors<'_> {
         if found != squeezed(&shape) {
             refuse!("tensor {tensor} has the shape {found:?}, but the file's settings call for {shape:?}");
         }
-        Ok(Weight { tensor, rows: None })
+        Ok(Weight { tensor, rows: None, columns: None })
     }
 }
 

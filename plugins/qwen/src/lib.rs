@@ -43,7 +43,14 @@ impl Family for Qwen {
             Some(streams) => model.on_streams(&g, header, streams)?,
             None => model.on_residual(&g, header)?,
         };
-        Ok(g.finish(logits, model.trunk.context, model.trunk.draft_tensors.clone()))
+        let (trunk, graph) = (&model.trunk, g.finish(logits, model.trunk.context, model.trunk.draft_tensors.clone()));
+        if model.streams.is_some() {
+            return Ok(graph);
+        }
+        trunk.with_draft(header, graph, |layer, x| {
+            let x = x + model.attention(layer, trunk.norm(layer, "attn_norm", x)?)?;
+            Ok(x + model.feed_forward(layer, trunk.norm(layer, "post_attention_norm", x)?)?)
+        })
     }
 
     fn dialect(header: &Header) -> Dialect {

@@ -152,7 +152,12 @@ impl Constraint for Guide {
 
     fn forced(&mut self) -> Vec<u32> {
         if self.phase == Phase::Thinking {
-            return self.spent.checked_sub(self.budget).and_then(|at| self.closing.get(at..)).unwrap_or_default().into();
+            return self
+                .spent
+                .checked_sub(self.budget)
+                .and_then(|at| self.closing.get(at..))
+                .unwrap_or_default()
+                .into();
         }
         // The text ends at a special token, which llguidance marks with a byte that UTF-8 lacks.
         let bytes = self.bound().map(Matcher::compute_ff_bytes).unwrap_or_default();

@@ -1,5 +1,6 @@
 //! Runs a plan on the CPU. The arithmetic is `hearth_cpu`'s; here are the buffers, the state's layout and the order.
 
+mod guess;
 mod rows;
 mod sparse;
 mod steps;
@@ -8,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use guess::Guesser;
 use hearth_cpu::{Kernels, Pool, Scratch};
 use hearth_quant::Route;
 use rows::{Rows, Turns};
@@ -72,7 +74,8 @@ impl Segment {
         }
         let [page_bytes, block_bytes] = totals;
         let work = Work { kernels: Kernels::new(pool.clone()), pool, inputs: Default::default(), routes: vec![] };
-        let (layouts, turns) = ([plan.lives(), plan.tentative_lives()].map(|lives| plan.layout(&lives)), Turns::new(&plan));
+        let (layouts, turns) =
+            ([plan.lives(), plan.tentative_lives()].map(|lives| plan.layout(&lives)), Turns::new(&plan));
         Segment {
             plan,
             layouts,

@@ -75,7 +75,13 @@ impl Work {
             let past = Past { pages: &pages, page_tokens, start: part.start, kv: step.kv };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
             // SAFETY: the part keeps its state alive, and no other sequence writes to those that get new rows.
-            unsafe { self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width)) };
+            unsafe {
+                if step.append_only {
+                    self.kernels.append(&step.heads(), &past, inputs[1], inputs[2]);
+                } else {
+                    self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width));
+                }
+            }
         }
     }
 

@@ -34,7 +34,8 @@ fn lowers_and_compiles() {
         let device = Device::emulated(Emulation { capabilities, sms, ..Emulation::default() }, &options);
         let card = Card::new(&device, &MachineOptions::default()).unwrap();
         let plans = [graph.plan(0, Some(last)).unwrap(), graph.plan(last, None).unwrap()];
-        let placed = Placed::of(&card, plans, graph.table.format).unwrap_or_else(|error| panic!("sm_{arch}: {error}"));
+        let placed =
+            Placed::of(&card, plans, None, graph.table.format).unwrap_or_else(|error| panic!("sm_{arch}: {error}"));
         if env::var("HEARTH_ARCH").unwrap() == arch.to_string() {
             let tasks = placed.few[0][0].tasks.iter().filter(|(task, _)| !matches!(task, Task::Answer(_)));
             println!("a token's tasks: {:?}", Vec::from_iter(tasks.map(|(_, cost)| cost.kind)));

@@ -39,9 +39,9 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn all_of(plan: &Plan, dense: &mut Dense) -> Vec<Layer> {
+    pub fn all_of(plans: &[&Plan], dense: &mut Dense) -> Vec<Layer> {
         let mut layers: Vec<Layer> = vec![];
-        for step in &plan.steps {
+        for step in plans.iter().flat_map(|plan| &plan.steps) {
             let Step::Experts(step) = step else { continue };
             let (stacks, mut end) = ([step.gate.clone(), step.up.clone(), step.down.clone()], 0);
             let offsets = stacks.each_ref().map(|stack| {

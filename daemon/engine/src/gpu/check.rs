@@ -28,7 +28,7 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
         cases.push((Format::Q8_0, |_| attention(Kv::Q8), "attention in 8 bits"));
         cases.push((Format::Q8_0, blocks, "streams and blocks"));
         let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| {
-            Placed::of(&card, [body(format), head(format)], format)
+            Placed::of(&card, [body(format), head(format)], None, format)
         };
         let placed = cases.iter().map(place).collect::<Result<Vec<_>>>()?;
         let few = placed.iter().flat_map(|placed| placed.few.as_flattened()).flat_map(|program| &program.sources);
@@ -53,7 +53,8 @@ fn compare(card: &Arc<Card>, placed: Placed, plans: [Plan; 2], format: Format) -
     let mut block = Region::new(body.block_bytes(), Some(model.alloc(Kind::Block)?))?;
     let (table, mut start, mut results) = (random::matrix(format, 32, WIDTH, 1), 0, [vec![], vec![]]);
     for &len in if format == Format::Q8_0 { &[1, 3, 20, 6][..] } else { &[1, 3] } {
-        let mut parts = [Part { tokens: &vec![0; len], start, pages: &pages, block: &mut block, outputs: len, tentative: false }];
+        let mut parts =
+            [Part { tokens: &vec![0; len], start, pages: &pages, block: &mut block, outputs: len, tentative: false }];
         results[0].extend(model.run(&parts, &|index| table.row(start + index))?.values);
         let mut rows = vec![0.0; len * WIDTH];
         format.decode(&table.data[start * table.row_bytes()..][..len * table.row_bytes()], &mut rows);
@@ -116,7 +117,18 @@ fn attention(kv: Kv) -> Plan {
     };
     let (q, k, v) = (turned(Pairing::Halves), turned(Pairing::Neighbours), *input());
     plan(
-        Step::Attention(Attention { q, k, v, head_size: 64, scale: 0.25, window: None, sinks: None, kv, out: 1 }),
+        Step::Attention(Attention {
+            q,
+            k,
+            v,
+            head_size: 64,
+            scale: 0.25,
+            window: None,
+            sinks: None,
+            kv,
+            append_only: false,
+            out: 1,
+        }),
         WIDTH,
     )
 }
@@ -192,7 +204,7 @@ mod tests {
                 (attention(Kv::Q8), Format::F16),
                 (blocks(Format::Q8_0), Format::Q8_0),
             ] {
-                let placed = Placed::of(&card, [body, head(format)], format).unwrap();
+                let placed = Placed::of(&card, [body, head(format)], None, format).unwrap();
                 for source in placed.few[1].iter().flat_map(|program| &program.sources) {
                     let (_, takes) =
                         nvrtc.compile(source, arch, &capabilities).unwrap_or_else(|error| panic!("{error}"));

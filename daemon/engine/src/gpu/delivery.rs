@@ -5,7 +5,6 @@ use hearth_gpu::{Device, HostBuffer, Kernels, Launch, Source, Token};
 use hearth_quant::Format;
 
 use super::frame::{Bases, Frame};
-use super::place::LONGEST_PASS;
 use crate::logits::{Logits, RUN};
 use crate::plan::Cost;
 use crate::runner::{Error, FEW, Result};
@@ -37,6 +36,7 @@ impl Delivery {
         device: &Device,
         description: u64,
         (format, width): (Format, usize),
+        most_tokens: usize,
         vocabulary: usize,
         patches: usize,
     ) -> Result<Delivery> {
@@ -64,7 +64,7 @@ impl Delivery {
             description,
             words: vec![],
             message: device.alloc_host(16 + DESCRIPTION_BYTES + 16 * patches)?,
-            rows: device.alloc_host((row_bytes * LONGEST_PASS).min(ROWS_BYTES))?,
+            rows: device.alloc_host((row_bytes * most_tokens).min(ROWS_BYTES))?,
             row_bytes,
             logits: device.alloc_host(4 * FEW * (vocabulary + vocabulary.div_ceil(RUN)))?,
             vocabulary,
@@ -110,8 +110,14 @@ impl Delivery {
         let mut first_row = 0;
         for part in parts {
             let (len, start) = (part.tokens.len() as i32, part.start as i32);
-            let described =
-                hearth_gpu::Part { first_row, len, start, tentative: part.tentative.into(), block: part.block.address(), pages: table };
+            let described = hearth_gpu::Part {
+                first_row,
+                len,
+                start,
+                tentative: part.tentative.into(),
+                block: part.block.address(),
+                pages: table,
+            };
             words.extend(bytemuck::cast::<_, [u64; 4]>(described));
             (first_row, table) = (first_row + len, table + 8 * pages(part) as u64);
         }

@@ -23,9 +23,10 @@ impl Model {
         let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts, stamps: None };
         let graph = match self.keeping.entry((tokens, parts)) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(stream.capture(|| {
-                body.redone.iter().flatten().try_for_each(|&task| body.tasks[task].0.queue(&frame))
-            })?),
+            Entry::Vacant(entry) => entry.insert(
+                stream
+                    .capture(|| body.redone.iter().flatten().try_for_each(|&task| body.tasks[task].0.queue(&frame)))?,
+            ),
         };
         // Outside the graph, since the very first task reads the description before it waits for anything.
         self.delivery.begin(&Frame { tokens: 0, ..frame }, 0)?;

@@ -13,6 +13,7 @@ use super::delivery::Delivery;
 use super::frame::Bases;
 use super::link::Link;
 use super::lookups::Lookups;
+use super::lower::Program;
 use super::mailbox::Mailbox;
 use super::misses::Misses;
 use super::model::Model;
@@ -57,8 +58,8 @@ impl Model {
         let arena = Arena::new(card.alloc(room)?, floor, Porter::new(device)?);
 
         let patches = sizes.len() + (4 + SPARES) * layers.len();
-        let delivery =
-            Delivery::new(device, dense.address() + placed.description as u64, placed.input, vocabulary, patches)?;
+        let description = dense.address() + placed.description as u64;
+        let delivery = Delivery::new(device, description, placed.input, LONGEST_PASS, vocabulary, patches)?;
         device.compile(delivery.sources())?;
 
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
@@ -91,13 +92,9 @@ impl Model {
         }
 
         let lookups = Lookups::new(device, &placed.pass.lookups)?;
-        let Placed { few, pass, buffers, .. } = placed;
-        let addresses = |index: usize| {
-            let offsets = few[0][index].layout(FEW, FEW).0;
-            Vec::from_iter(offsets.into_iter().map(|offset| dense.address() + (buffers[index] + offset) as u64))
-        };
-        let mut buffers = [addresses(0), addresses(1)];
-        buffers[1][few[0][1].input] = buffers[0][few[0][0].output];
+        let Placed { few, pass, guess, buffers, .. } = placed;
+        let buffers = addresses(&few[0], buffers, dense.address());
+        let guesser = guess.map(|it| it.load(device, dense.address(), description, vocabulary, patches)).transpose()?;
         Ok(Model {
             bases: Bases {
                 dense: dense.address(),
@@ -117,6 +114,7 @@ impl Model {
             stream,
             cache,
             delivery,
+            guesser,
             few,
             pass,
             buffers,
@@ -124,4 +122,13 @@ impl Model {
             dense,
         })
     }
+}
+
+/// The addresses of the buffers of a body and a head, which begin at these offsets in the dense allocation.
+pub fn addresses(programs: &[Program; 2], starts: [usize; 2], dense: u64) -> [Vec<u64>; 2] {
+    let offsets =
+        |index: usize| programs[index].layout(FEW, FEW).0.into_iter().map(move |offset| starts[index] + offset);
+    let mut buffers = [0, 1].map(|index| Vec::from_iter(offsets(index).map(|offset| dense + offset as u64)));
+    buffers[1][programs[1].input] = buffers[0][programs[0].output];
+    buffers
 }

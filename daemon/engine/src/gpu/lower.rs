@@ -94,13 +94,18 @@ pub struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
-    pub fn new(device: &'a Device, plan: &Plan) -> Self {
+    pub fn new(device: &'a Device, plans: &[&Plan]) -> Self {
         let mut dense = Dense::default();
-        let layers = Layer::all_of(plan, &mut dense);
+        let layers = Layer::all_of(plans, &mut dense);
         Lowering { device, dense, layers, attentions: HashMap::new() }
     }
 
     pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
+        self.program_after(plan, mode, 0, 0)
+    }
+
+    /// For a plan that follows this many layers of experts, and this many bytes of a page.
+    pub fn program_after(&mut self, plan: &Plan, mode: Mode, layer: usize, page: usize) -> Result<Program> {
         let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
         let (input, output) = (plan.input, plan.output);
         let lives = if mode == Mode::Pass { plan.lives() } else { plan.tentative_lives() };
@@ -112,11 +117,11 @@ impl<'a> Lowering<'a> {
             output_bytes: 4 * plan.widths[output],
             lives,
             sizes,
-            state: [0; 2],
+            state: [page, 0],
             lookups: vec![],
             redone: plan.can_undo().then(Vec::new),
         };
-        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer: 0, cost: Cost::default() };
+        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
             // A step that runs inside the next one has its cost counted there.
             let (own, carried) = (step.cost(), writer.cost);
@@ -272,7 +277,6 @@ impl Writer<'_, '_> {
             self.all.attentions.insert(shape, Arc::new(Attention::new(self.all.device.info(), shape)?));
         }
         let attention = self.all.attentions[&shape].clone();
-        self.needs(attention.sources());
         let kept = shape.kept();
         let layer_offset = self.state(window.is_some().into(), kept.bytes());
         let q = self.temporary(move |tokens, _| 2 * shape.heads * size * tokens);
@@ -299,6 +303,10 @@ impl Writer<'_, '_> {
         let kernel = code.kernel("attention_inputs", header, &ROW_THREADS.to_string(), &body);
         let kernel = self.fused(kernel);
         self.push_rows(kernel, 3);
+        if step.append_only {
+            return Ok(());
+        }
+        self.needs(attention.sources());
 
         let sinks = step.sinks.as_ref().map(|sinks| self.all.dense.place_vector(sinks));
         self.push(move |frame| {

@@ -15,6 +15,7 @@ mod code;
 mod delivery;
 mod dense;
 mod frame;
+mod guess;
 mod keep;
 mod link;
 mod load;

@@ -10,6 +10,7 @@ use super::cache::Cache;
 use super::card::{Allocation, Card};
 use super::delivery::Delivery;
 use super::frame::Bases;
+use super::guess::Guesser;
 use super::lookups::Lookups;
 use super::lower::Program;
 use super::misses::Misses;
@@ -32,8 +33,9 @@ pub struct Model {
     /// The addresses of their buffers.
     pub(super) buffers: [Vec<u64>; 2],
     pub(super) pass: Program,
+    pub(super) guesser: Option<Guesser>,
     pub(super) bases: Bases,
-    /// Writing steps, by their tokens, their parts and whether they are timed.
+    /// Writing steps, by their tokens, their parts (none for a guess) and whether they are timed.
     pub(super) graphs: HashMap<(usize, usize, bool), Graph>,
     /// What follows those that have tentative parts.
     pub(super) keeping: HashMap<(usize, usize), Graph>,
@@ -65,7 +67,7 @@ impl Model {
         if tokens > FEW {
             self.read(parts, tokens, &wanted)?;
         } else {
-            self.write(parts, tokens)?;
+            self.write(parts, tokens, false)?;
             if wanted.len() == tokens {
                 return Ok(self.delivery.logits(tokens));
             }

@@ -5,10 +5,11 @@ use hearth_quant::Format;
 
 use super::card::Card;
 use super::delivery;
+use super::guess::Lowered;
 use super::lower::{Lowering, Mode, Program};
 use super::staging::Staging;
 use crate::forecast::Forecast;
-use crate::plan::{Checked, Plan};
+use crate::plan::{Checked, Drafting, Plan};
 use crate::runner::{Error, FEW, Result};
 use crate::state::PAGE;
 
@@ -29,6 +30,7 @@ pub struct Placed<'a> {
     /// The body and the head for one token, and the same for several.
     pub(super) few: [[Program; 2]; 2],
     pub(super) pass: Program,
+    pub(super) guess: Option<Lowered>,
     /// Offsets in the dense allocation: the step's description, and the buffers of the body and of the head.
     pub(super) description: usize,
     pub(super) buffers: [usize; 2],
@@ -48,6 +50,14 @@ impl<'a> Placed<'a> {
         let cuts = graph.cuts();
         let context = context.unwrap_or(USUAL_CONTEXT).min(most);
         let fits = |placed: &Placed| placed.lowering.dense.bytes + placed.room_for(context, SHORTEST_PASS) <= available;
+        // A draft block needs the embedding beside the last layer, and is not worth moving a layer to the CPU.
+        if let Some(Drafting { body, guess }) = graph.drafting().filter(|_| !card.options.fixed_placement) {
+            match Placed::of(card, [body, graph.plan(cuts[cuts.len() - 1], None)?], Some(guess), graph.table.format) {
+                Ok(placed) if fits(&placed) => return Ok(placed),
+                Ok(_) => log::info!("the draft block is not used: the GPU has no room for it"),
+                Err(error) => log::warn!("the draft block is not used: {error}"),
+            }
+        }
         let whole = Placed::from(card, graph, &cuts, 0)?;
         if fits(&whole) {
             return Ok(whole);
@@ -66,21 +76,28 @@ impl<'a> Placed<'a> {
     fn from(card: &'a Card, graph: &Checked, cuts: &[Id], cut: Id) -> Result<Placed<'a>> {
         let last = cuts[cuts.len() - 1];
         let input = if cut == 0 { graph.table.format } else { Format::F32 };
-        Ok(Placed { cut, ..Placed::of(card, [graph.plan(cut, Some(last))?, graph.plan(last, None)?], input)? })
+        Ok(Placed { cut, ..Placed::of(card, [graph.plan(cut, Some(last))?, graph.plan(last, None)?], None, input)? })
     }
 
-    /// A body, whose incoming rows have the format `input`, and a head.
-    pub(super) fn of(card: &'a Card, plans: [Plan; 2], input: Format) -> Result<Placed<'a>> {
-        let mut lowering = Lowering::new(&card.device, &plans[0]);
+    /// A body, whose incoming rows have the format `input`, and a head; and the same for a guess.
+    pub(super) fn of(card: &'a Card, plans: [Plan; 2], guess: Option<[Plan; 2]>, input: Format) -> Result<Placed<'a>> {
+        let mut lowering =
+            Lowering::new(&card.device, &Vec::from_iter(plans[..1].iter().chain(guess.iter().flatten())));
         let mut few = |tokens| -> Result<_> {
             Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Few(tokens))?])
         };
         let few = [few(1)?, few(TOGETHER)?];
         let pass = lowering.program(&plans[0], Mode::Pass)?;
+        let guess = guess.map(|plans| Lowered::new(&mut lowering, &plans, pass.state)).transpose()?;
         let buffers = few[0].each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
         let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
         let input = (input, plans[0].widths[plans[0].input]);
-        Ok(Placed { cut: 0, lowering, few, pass, description, buffers, input })
+        Ok(Placed { cut: 0, lowering, few, pass, guess, description, buffers, input })
+    }
+
+    /// Whether the model's draft block is part of it.
+    pub fn drafts(&self) -> bool {
+        self.guess.is_some()
     }
 
     /// The card's part of a forecast, for `available` bytes and a context of at most `most`.
@@ -100,7 +117,9 @@ impl<'a> Placed<'a> {
 
     /// Compiles all its kernels, on all cores, so that no step has to.
     pub fn compile(&self) -> Result<()> {
-        let sources = self.few.as_flattened().iter().chain([&self.pass]).flat_map(|program| &program.sources);
+        let guess = self.guess.iter().flat_map(|guess| &guess.programs);
+        let sources =
+            self.few.as_flattened().iter().chain([&self.pass]).chain(guess).flat_map(|program| &program.sources);
         self.lowering.device.compile(&Vec::from_iter(sources.cloned()))?;
         Ok(())
     }

@@ -37,33 +37,32 @@ fn queue_head(head: &Program, frame: &Frame, delivery: &Delivery) -> Result<()> 
 }
 
 impl Model {
-    /// A step of a few tokens.
-    pub(super) fn write(&mut self, parts: &[Part], tokens: usize) -> Result<()> {
+    /// A step of a few tokens, of the model or of its draft block.
+    pub(super) fn write(&mut self, parts: &[Part], tokens: usize, guess: bool) -> Result<()> {
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
+        let own = self.guesser.as_ref().map_or(cache.layers.len(), |guesser| guesser.layers.start);
+        let ([body, head], buffers, delivery, layers) = match self.guesser.as_mut().filter(|_| guess) {
+            Some(guesser) => (&guesser.programs, &guesser.buffers, &mut guesser.delivery, guesser.layers.clone()),
+            None => (&self.few[usize::from(tokens > 1)], &self.buffers, &mut self.delivery, 0..own),
+        };
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
         let orders = misses.orders(&cache.layers, tokens, ticket);
-        self.delivery.describe(
-            orders,
-            parts,
-            || cache.patches(tokens * usize::from(orders.spares)),
-            &mut self.bases,
-        )?;
-        let [body, head] = &self.few[usize::from(tokens > 1)];
-        let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts: parts.len(), stamps };
+        delivery.describe(orders, parts, || cache.patches(tokens * usize::from(orders.spares)), &mut self.bases)?;
+        let frame = Frame { stream, bases: self.bases, buffers: &buffers[0], tokens, parts: parts.len(), stamps };
         let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
-            self.delivery.begin(&frame, frame.buffers[body.input])?;
+            delivery.begin(&frame, frame.buffers[body.input])?;
             queue(body, &frame, run)?;
-            queue_head(head, &Frame { buffers: &self.buffers[1], ..frame }, &self.delivery)
+            queue_head(head, &Frame { buffers: &buffers[1], ..frame }, delivery)
         };
         let mut waiter = Waiter { cache, misses, stream, tokens, ticket, posts: vec![] };
 
         if ticket == 0 || self.flags && waiter.cache.all_pinned() {
-            let key = (tokens, parts.len(), stamps.is_some());
+            let key = (tokens, if guess { 0 } else { parts.len() }, stamps.is_some());
             if stamps.is_some() || !self.graphs.contains_key(&key) {
                 self.graphs.insert(key, stream.capture(|| queue_step(&mut |task| task.queue(&frame)))?);
             }
             stream.replay(&self.graphs[&key])?;
-            for layer in 0..if ticket == 0 { 0 } else { waiter.cache.layers.len() } {
+            for layer in layers.clone().filter(|_| ticket != 0) {
                 waiter.serve(layer, None)?;
             }
         } else {
@@ -79,7 +78,8 @@ impl Model {
         }
 
         match ticket {
-            0 => misses.counts[0] += cache.layers.iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
+            0 => misses.counts[0] += cache.layers[layers].iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
+            _ if guess => {}
             _ => cache.age(),
         }
         stream.sync()?;

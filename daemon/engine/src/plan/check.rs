@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use hearth_models::Gguf;
-use hearth_plugin::{Graph, Id, Op, Weight};
+use hearth_plugin::{Draft, Graph, Id, Op, Weight};
 use hearth_quant::{Kv, Matrix, Stack};
 
 use super::{Lookup, sparse, weights};
 
-const MOST_OPS: usize = 1 << 16;
+pub(super) const MOST_OPS: usize = 1 << 16;
 const MOST_EXPERTS: usize = 512;
 const MOST_USED: usize = 16;
 /// Every snapshot holds whole windows.
@@ -28,6 +28,7 @@ pub struct Checked<'a> {
     pub(super) ops: &'a [Op],
     pub(super) widths: Vec<usize>,
     pub(super) context: usize,
+    pub(super) draft: Option<&'a Draft>,
     /// The embedding table.
     pub table: Matrix,
     /// Whether the file is larger than RAM, which its plans are then told.
@@ -53,8 +54,8 @@ impl<'a> Checked<'a> {
             return Err(Invalid("the graph does not begin with an embedding".into()));
         };
         let table = weights::matrix(file, table).map_err(Invalid)?;
-        let (widths, context) = (vec![table.cols], graph.context);
-        let mut checked = Checked { file, ops: &graph.ops, widths, context, table, paged: false, kv: Kv::F16 };
+        let (widths, context, draft) = (vec![table.cols], graph.context, graph.draft.as_ref());
+        let mut checked = Checked { file, ops: &graph.ops, widths, context, draft, table, paged: false, kv: Kv::F16 };
         for (id, op) in graph.ops.iter().enumerate().skip(1) {
             let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
             checked.widths.push(width);
@@ -104,7 +105,7 @@ impl<'a> Checked<'a> {
     }
 
     /// The width of the op's result.
-    fn width(&self, op: &Op) -> Result<usize, String> {
+    pub(super) fn width(&self, op: &Op) -> Result<usize, String> {
         let inputs: Option<Vec<usize>> = op.inputs().iter().map(|&id| self.widths.get(id).copied()).collect();
         let inputs = inputs.ok_or("it reads an op that comes later")?;
         let width = inputs.first().copied().unwrap_or(0);
@@ -120,6 +121,7 @@ impl<'a> Checked<'a> {
         };
         match op {
             Op::Embed { .. } => return Err("only the first op may be an embedding".into()),
+            Op::Hidden => return Err("only the second op of a draft may be the hidden state".into()),
             Op::Constant { weight } => return weights::len(self.file, weight),
             Op::Linear { weight, .. } => {
                 let Matrix { cols, rows, .. } = weights::matrix(self.file, weight)?;
@@ -227,6 +229,7 @@ fn weights_of(op: &Op) -> Vec<&Weight> {
             let biases = with.biases.as_deref().into_iter().flatten();
             [&with.gate, &with.up, &with.down].into_iter().chain(biases).chain(&with.scales).collect()
         }
+        Op::Hidden => vec![],
         Op::Slice { .. } | Op::Apply { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Mul { .. } => vec![],
         Op::Offset { .. } | Op::Clamp { .. } | Op::Repeat { .. } | Op::Sum { .. } | Op::Sinkhorn { .. } => vec![],
         Op::GroupedLinear { weight, .. } | Op::LookUp { table: weight, .. } | Op::Tally { table: weight, .. } => {

@@ -44,6 +44,7 @@ impl Step {
             ..Cost::none(kind)
         };
         match self {
+            Step::Attention(step) if step.append_only => Cost::none("other"),
             Step::Store { .. } | Step::Pool(_) | Step::Lookup { .. } => Cost::none("other"),
             Step::Select(step) => Cost {
                 per_position: [step.k.width, step.q.width].map(|width| 2.0 * width as f64 / step.span as f64),

@@ -37,6 +37,25 @@ impl Checked<'_> {
         };
         Ok(Plan { steps: planner.steps, widths: planner.widths, input, output })
     }
+
+    /// Adds to a plan the steps of the ops `ids`, whose other inputs are `known`. Returns the rows of `results`.
+    pub(super) fn extend<const N: usize>(
+        &self,
+        plan: &mut Plan,
+        known: &[(Id, Expr)],
+        ids: &[Id],
+        results: [Id; N],
+    ) -> Result<[Expr; N], String> {
+        let (mut readers, mut values) = (vec![vec![]; self.ops.len()], vec![None; self.ops.len()]);
+        ids.iter().for_each(|&id| self.ops[id].inputs().into_iter().for_each(|input| readers[input].push(id)));
+        known.iter().for_each(|(id, expr)| values[*id] = Some(Value { expr: expr.clone(), open: false }));
+        let (steps, widths) = (std::mem::take(&mut plan.steps), std::mem::take(&mut plan.widths));
+        let mut planner = Planner { graph: self, readers, values, writers: vec![None; widths.len()], steps, widths };
+        ids.iter().try_for_each(|&id| planner.add(id))?;
+        let results = results.into_iter().map(|id| planner.expr(id)).collect::<Result<Vec<_>, _>>()?;
+        (plan.steps, plan.widths) = (planner.steps, planner.widths);
+        Ok(results.try_into().expect("one for each"))
+    }
 }
 
 #[derive(Clone)]
@@ -82,6 +101,7 @@ impl Planner<'_> {
                 sinks: self.vector(&with.sinks)?,
                 // A ring does not grow, so there is little to save.
                 kv: if with.window.is_some() { hearth_quant::Kv::F16 } else { self.graph.kv },
+                append_only: false,
                 out: self.result(id, false),
             }),
             Op::GroupedLinear { x, weight } => {

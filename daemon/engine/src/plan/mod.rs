@@ -5,6 +5,7 @@
 
 mod check;
 mod cost;
+mod draft;
 mod expr;
 mod fuse;
 mod lookup;
@@ -16,6 +17,7 @@ use std::ops::RangeInclusive;
 
 pub use check::{Checked, Invalid};
 pub use cost::Cost;
+pub use draft::Drafting;
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Activation, Kv, Matrix, Mixing, Stack};
 pub use lookup::Lookup;
@@ -93,6 +95,8 @@ pub struct Attention {
     pub sinks: Option<Vector>,
     /// How its rows are kept.
     pub kv: Kv,
+    /// Whether it stops after appending, and leaves `out` as it is.
+    pub append_only: bool,
     pub out: Buffer,
 }
 

@@ -40,7 +40,15 @@ pub fn rows(file: &Gguf, weight: &Weight) -> Result<Stack, String> {
     }
     let (row, stride) = (format.bytes(cols), format.bytes(cols) * all_rows);
     let data = data.slice(rows.start * row..(count - 1) * stride + rows.end * row);
-    Ok(Stack { format: *format, cols, rows: rows.len(), count, stride, data, biases: None })
+    let whole = Stack { format: *format, cols, rows: rows.len(), count, stride, data, biases: None };
+    let Some(columns) = weight.columns.clone() else { return Ok(whole) };
+    let in_blocks = [columns.start, columns.end].iter().all(|edge| edge.is_multiple_of(format.block_len()));
+    if columns.is_empty() || columns.end > cols || !in_blocks || count > 1 {
+        return Err(format!("{:?} of shape {shape:?} has no whole blocks in columns {columns:?}", weight.tensor));
+    }
+    let bytes = format.bytes(columns.start)..format.bytes(columns.end);
+    let data = Vec::from_iter(whole.data.chunks(row).map(|row| &row[bytes.clone()])).concat();
+    Ok(Stack { cols: columns.len(), stride: data.len(), data: data.into(), ..whole })
 }
 
 /// The weight as one matrix.

@@ -114,14 +114,22 @@ impl Resident {
     }
 
     /// Runs one step. An error ends all its sequences, and the runner with them.
-    pub fn step(&mut self, cache: &mut Cache, counters: &mut Counters, rivals: bool, draft: bool) -> Result<(), EngineError> {
+    pub fn step(
+        &mut self,
+        cache: &mut Cache,
+        counters: &mut Counters,
+        rivals: bool,
+        draft: bool,
+    ) -> Result<(), EngineError> {
         let vocabulary = self.runner.vocabulary();
         let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
         let mut shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
         let sure: usize = shares.iter().sum();
-        if draft && (1..FEW).contains(&sure) && self.runner.can_guess() {
-            self.add_guesses(&mut shares, sure);
-        }
+        let (made, making) = if draft && (1..FEW).contains(&sure) && self.runner.can_guess() {
+            self.add_guesses(&mut shares, sure).map_err(|error| failure(error, sure))?
+        } else {
+            (0, 0.0)
+        };
         let total: usize = shares.iter().sum();
         // New pages may have left less room for a pass. The next turn then plans with the pages in hand.
         if total == 0 || !self.reserve(&shares, cache, counters)? || total > FEW && total > self.runner.max_tokens() {
@@ -163,6 +171,8 @@ impl Resident {
         }
 
         self.costs.record(total, seconds);
+        self.costs.record_block(made, making);
+        seconds += making;
         self.schedule.record(&demands, &shares, seconds);
         *if total > FEW { &mut counters.read_seconds } else { &mut counters.write_seconds } += seconds;
         let (recent, decay) = (&mut self.recent[usize::from(total > FEW)], (-seconds / 2.0).exp());
@@ -170,11 +180,21 @@ impl Resident {
         (0..shares.len()).filter(|&index| shares[index] > 0).try_for_each(|index| self.checkpoint(index, cache))
     }
 
-    /// Adds to the shares, which have `sure` tokens in all, the guesses that are worth their time.
-    fn add_guesses(&mut self, shares: &mut [usize], sure: usize) {
-        self.sequences.iter_mut().zip(&*shares).for_each(|(sequence, &share)| sequence.guess(share));
-        let chances: Vec<_> = self.sequences.iter().map(|sequence| (&sequence.drafter.chances[..], 0.0)).collect();
-        shares.iter_mut().zip(self.costs.choose(sure, &chances)).for_each(|(share, guesses)| *share += guesses);
+    /// Adds to the shares, which have `sure` tokens in all, the guesses that are worth their time. Returns how many of
+    /// them the draft block made, and in how many seconds.
+    fn add_guesses(&mut self, shares: &mut [usize], sure: usize) -> Result<(usize, f64), Error> {
+        let has_block = self.runner.has_draft_block();
+        self.sequences.iter_mut().zip(&*shares).for_each(|(sequence, &share)| sequence.guess(share, has_block));
+        let offers: Vec<_> = self.sequences.iter().map(|sequence| sequence.drafter.offer()).collect();
+        // On the CPU a seed repeats a reply, as long as the sizes of its steps do not follow the clock.
+        let timeless = !self.runner.on_card() && self.sequences.iter().any(|sequence| sequence.seeded);
+        let counts = if timeless { Costs::new().choose(sure, &offers) } else { self.costs.choose(sure, &offers) };
+        let (began, mut made) = (Instant::now(), 0);
+        for ((sequence, share), count) in self.sequences.iter_mut().zip(shares).zip(counts) {
+            made += sequence.make_guesses(count, &mut self.runner)?;
+            *share += count;
+        }
+        Ok((made, began.elapsed().as_secs_f64()))
     }
 
     /// Gives state to the sequences that have none, for as long as the others can wait.

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender, unbounded_channel};
 
 use super::cache::{Ending, Found};
-use super::device::{Part, Region};
+use super::device::{Part, Region, Runner};
 use super::draft::Drafter;
 use super::sample::{Sampler, logprobs};
 use super::schedule::{Cut, Demand};
 use super::{EngineError, Event, Events, Finish, Request, Token, Usage};
 use crate::logits::Row;
+use crate::runner::Error;
+use crate::state::PAGE;
 
 /// The most logits that one step gives for scoring a prompt: 64 MiB.
 const SCORED_LOGITS: usize = 16 << 20;
@@ -39,6 +41,8 @@ pub struct Sequence {
     pub usage: Usage,
     /// Set when it is over.
     pub outcome: Option<Result<Finish, EngineError>>,
+    /// Whether its client gave a seed.
+    pub seeded: bool,
     pub drafter: Drafter,
     /// The tokens of its part in the step under way, if some are guesses.
     tried: Vec<u32>,
@@ -53,6 +57,7 @@ impl Sequence {
     pub fn new(mut request: Request, id: u64, vocabulary: usize) -> (Sequence, Events) {
         let ((events, receiver), tokens) = (unbounded_channel(), std::mem::take(&mut request.prompt));
         let sequence = Sequence {
+            seeded: request.sampling.seed.is_some(),
             sampler: Sampler::new(std::mem::take(&mut request.sampling), &tokens, vocabulary),
             usage: Usage { prompt: tokens.len(), ..Usage::default() },
             scored: if request.score_prompt { 1 } else { tokens.len() },
@@ -133,11 +138,21 @@ impl Sequence {
     }
 
     /// Has its drafter guess what follows the next `share` tokens, as far as the reply may go.
-    pub fn guess(&mut self, share: usize) {
+    pub fn guess(&mut self, share: usize, has_block: bool) {
         let writing = self.usage.written > 0 && share == 1 && self.done + 1 == self.tokens.len();
         let forced = self.request.constraint.as_mut().filter(|_| writing).map_or(vec![], |rule| rule.forced());
         let most = if writing { self.limit.saturating_sub(self.tokens.len() + 1) } else { 0 };
-        self.drafter.guess(&self.tokens, &forced, most);
+        let reach = if has_block { (self.pages.len() * PAGE).saturating_sub(self.done) } else { 0 };
+        self.drafter.guess(&self.tokens, &forced, most, reach);
+    }
+
+    /// See [`Drafter::make`].
+    pub fn make_guesses(&mut self, count: usize, runner: &mut Runner) -> Result<usize, Error> {
+        let (Some(block), pages, done) = (&mut self.block, &self.pages, self.done) else { return Ok(0) };
+        self.drafter.make(count, self.tokens[self.tokens.len() - 1], |token, index| {
+            let mut part = Part { tokens: &[token], start: done + index, pages, block, outputs: 1, tentative: false };
+            Ok(runner.guess(&mut part, index > 0)?.row(0).best())
+        })
     }
 
     /// How many of its next `share` tokens need logits. Those past its last are guesses.

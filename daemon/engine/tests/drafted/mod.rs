@@ -1,14 +1,15 @@
 //! Guesses must change nothing: neither a runner's logits nor the engine's replies.
 
+mod block;
 mod replies;
 
 use std::sync::Arc;
 
 use hearth_engine::state::{Kind, PAGE, Part, Region};
-use hearth_engine::{FEW, GpuOptions, Runner, RunnerOptions};
+use hearth_engine::{FEW, GpuOptions, Machine, MachineOptions, Runner, RunnerOptions};
 use hearth_reference::NAMES;
 
-use super::{SetUp, TOLERANCE_OF_PASSES, cpu, emulated, judge, resident};
+use super::{SetUp, TOLERANCE_OF_PASSES, card, cpu, emulated, judge, resident};
 
 #[test]
 fn wrong_guesses_leave_no_trace_on_the_cpu() {
@@ -27,9 +28,16 @@ fn wrong_guesses_leave_no_trace_in_any_family_on_the_emulator() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "needs a card"]
+fn card_forgets_wrong_guesses() {
+    check(&card(resident(50)), &NAMES, 0);
+}
+
+#[test]
 fn a_fixed_placement_is_not_drafted() {
-    let (model, (machine, _)) = (hearth_reference::model("llama"), emulated(GpuOptions { fixed_placement: true, ..resident(50) }));
+    let gpu = GpuOptions { fixed_placement: true, ..GpuOptions::default() };
+    let machine = Machine::new(&MachineOptions { vram_mib: Some(0), gpu, ..MachineOptions::default() }).unwrap();
+    let model = hearth_reference::model("llama");
     assert!(!Runner::load(&machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap().can_guess());
 }
 
@@ -69,9 +77,15 @@ fn check((machine, _): &SetUp, names: &[&str], from: usize) {
                 Vec::from_iter((0..right + wrong).map(|at| tokens[start + at] ^ u32::from(at >= right)))
             });
             let tentative = lens.map(|(right, wrong)| wrong > 0 || (2..=FEW).contains(&right));
-            let parts = sequences.iter_mut().zip(&tried).zip(tentative).map(|((it, tried), tentative)| it.part(tried, tentative));
+            let parts = sequences
+                .iter_mut()
+                .zip(&tried)
+                .zip(tentative)
+                .map(|((it, tried), tentative)| it.part(tried, tentative));
             let logits = runner.run(&mut Vec::from_iter(parts.filter(|part| part.outputs > 0))).unwrap();
-            let rows = [0, 1].map(|index| Vec::from_iter((0..lens[index].0).map(|row| logits.row(index * tried[0].len() + row).values.to_vec())));
+            let rows = [0, 1].map(|index| {
+                Vec::from_iter((0..lens[index].0).map(|row| logits.row(index * tried[0].len() + row).values.to_vec()))
+            });
             let kept = sequences.iter_mut().enumerate().filter(|&(index, _)| tentative[index]);
             let mut kept = Vec::from_iter(kept.map(|(index, it)| it.part(&tried[index][..lens[index].0], false)));
             if !kept.is_empty() {
@@ -83,7 +97,10 @@ fn check((machine, _): &SetUp, names: &[&str], from: usize) {
         while sequences.iter().all(|sequence| sequence.logits.len() + FEW < until) {
             let first = random.usize(0..=FEW);
             let lens = [first, random.usize(usize::from(first == 0)..=FEW - first)];
-            step(&mut sequences, lens.map(|len| (random.usize(len.min(1)..=len), len)).map(|(right, len)| (right, len - right)));
+            step(
+                &mut sequences,
+                lens.map(|len| (random.usize(len.min(1)..=len), len)).map(|(right, len)| (right, len - right)),
+            );
         }
         let rest = sequences.each_ref().map(|sequence| (tokens.len() - sequence.logits.len(), 0));
         step(&mut sequences, rest);

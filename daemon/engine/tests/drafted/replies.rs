@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use hearth_engine::{CacheLimits, Constraint, Engine, Event, Events, Finish, ModelSettings, Request, Sampling, Settings};
+use hearth_engine::{
+    CacheLimits, Constraint, Engine, Event, Events, Finish, ModelSettings, Request, Sampling, Settings,
+};
 use hearth_models::Model;
 use hearth_reference::NAMES;
 
@@ -33,7 +35,8 @@ fn prompted(request: Request, reply: &[u32], wrong: usize) -> Request {
 }
 
 fn engine(dir: &tempfile::TempDir, draft: bool) -> Engine {
-    let (model, cache) = (ModelSettings { draft, ..ModelSettings::default() }, CacheLimits { disk_mib: 0, ..CacheLimits::default() });
+    let (model, cache) =
+        (ModelSettings { draft, ..ModelSettings::default() }, CacheLimits { disk_mib: 0, ..CacheLimits::default() });
     let settings = Settings { threads: Some(1), vram_mib: Some(0), model, cache, ..Settings::new(dir.path().into()) };
     Engine::start(settings).unwrap()
 }
@@ -64,19 +67,17 @@ fn run(engine: &Engine, request: Request) -> (Vec<u32>, u64, u64) {
 
 #[test]
 fn greedy_replies_are_the_same_with_right_wrong_and_mixed_guesses() {
-    let dir = tempfile::tempdir().unwrap();
-    let engine = engine(&dir, true);
     for name in NAMES {
         let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
-        let outcomes = [usize::MAX, 4, 1].map(|wrong| {
-            let (reply, guessed, right) = run(&engine, prompted(request(&model, &expected.prompt, 16), &expected.greedy, wrong));
+        let [right, mixed, wrong] = [usize::MAX, 4, 1].map(|wrong| {
+            // A new engine has measured nothing, so its first step takes the guesses however busy the machine is.
+            let (dir, request) = (tempfile::tempdir().unwrap(), request(&model, &expected.prompt, 16));
+            let (reply, guessed, right) = run(&engine(&dir, true), prompted(request, &expected.greedy, wrong));
             assert_eq!(reply, expected.greedy, "{name}, {wrong}");
-            (guessed, right)
+            (right, guessed - right)
         });
-        match outcomes {
-            [(0, _), (0, _), (0, _)] => assert!(!["qwen35moe", "granitemoe"].contains(&name), "{name} is not drafted"),
-            [(all, right), _, (_, never)] => assert!(all == right && never == 0, "{name}: {outcomes:?}"),
-        }
+        let drafted = right.0 >= 4 && mixed.0 > 0 && mixed.1 > 0 && wrong.1 >= 4;
+        assert_eq!(drafted, name != "deepseek4", "{name}: {right:?}, {mixed:?}, {wrong:?}");
     }
 }
 
@@ -98,7 +99,8 @@ fn a_reply_that_stops_among_its_guesses_leaves_the_right_state_in_the_cache() {
 /// Few tokens are likely, so the text repeats itself and the lookup guesses.
 fn sampled(model: &Arc<Model>, seed: u64, max_tokens: usize) -> Request {
     let logit_bias = vec![(3, 30.0), (4, 30.0), (5, 30.0)];
-    let sampling = Sampling { temperature: 0.8, frequency_penalty: 0.02, logit_bias, seed: Some(seed), ..Sampling::default() };
+    let sampling =
+        Sampling { temperature: 0.8, frequency_penalty: 0.02, logit_bias, seed: Some(seed), ..Sampling::default() };
     Request { sampling, ..request(model, &[3, 4, 5, 3, 4, 5, 3, 4, 5, 3, 4], max_tokens) }
 }
 

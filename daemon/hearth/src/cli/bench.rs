@@ -38,6 +38,14 @@ fn describe(report: &Value) -> String {
         let [hits, ceiling] = ["hit_rate", "of_ceiling"].map(|key| number(&row[key], 0.01, 0));
         [text(&row["depth"]), number(&row["read"], 1.0, 0), number(&row["write"], 1.0, 1), hits, ceiling]
     });
+    if let drafts @ Value::Object(_) = &report["drafts"] {
+        let [two, four, eight] = [0, 1, 2].map(|index| number(&drafts["steps"][index], 1.0, 2));
+        page += &format!("\nSteps of 2, 4 and 8 tokens take {two}, {four} and {eight} times as long as one of 1.\n\n");
+        page += &table(["TEXT", "TOKENS/S", "WITH DRAFTS", "% RIGHT", "TOKENS A STEP"], &drafts["texts"], |row| {
+            let [plain, drafted, per_step] = ["plain", "drafted", "per_step"].map(|key| number(&row[key], 1.0, 1));
+            [text(&row["text"]), plain, drafted, number(&row["acceptance"], 0.01, 0), per_step]
+        });
+    }
     for row in list(&report["depths"]) {
         for (key, title, amount, unit) in
             [("pass", "LAST PASS", "operations", "GFLOP/S"), ("step", "ONE TOKEN", "bytes", "GB/S")]

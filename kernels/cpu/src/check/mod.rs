@@ -132,7 +132,13 @@ impl Checker {
                 for run in [0..20, 20..21, 21..tokens] {
                     let row =
                         |t: usize| std::array::from_fn(|i| &inputs[i][(run.start + t) * widths[i]..][..widths[i]]);
-                    kernels.delta_rule(&with, false, &mut state, &row, &mut out[run.start * 4 * size..run.end * 4 * size]);
+                    kernels.delta_rule(
+                        &with,
+                        false,
+                        &mut state,
+                        &row,
+                        &mut out[run.start * 4 * size..run.end * 4 * size],
+                    );
                 }
             });
         }

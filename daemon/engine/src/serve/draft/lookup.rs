@@ -45,7 +45,8 @@ impl Lookup {
         let expected = self.source + 1;
         let places = std::iter::successors(Some(end), |&at| Some(self.earlier[at] as usize).filter(|&at| at > 0));
         let near = (expected.saturating_sub(4)..expected + 8).filter(|&at| at < end);
-        let matched = |at: usize| (1..=at.min(LONGEST)).take_while(|back| tokens[at - back] == tokens[end - back]).count();
+        let matched =
+            |at: usize| (1..=at.min(LONGEST)).take_while(|back| tokens[at - back] == tokens[end - back]).count();
         let candidates = places.skip(1).take(CANDIDATES).chain(near).map(|at| (matched(at), at));
         let best = candidates.max_by_key(|&(matched, at)| (matched, std::cmp::Reverse(at.abs_diff(expected))));
         (self.matched, self.source) = best.filter(|&(matched, _)| matched >= 2).unwrap_or((0, expected));
@@ -77,7 +78,8 @@ mod tests {
     fn a_copy_is_picked_up_two_tokens_after_each_edit() {
         let mut random = fastrand::Rng::with_seed(1);
         let original: Vec<u32> = (0..2000).map(|_| random.u32(..1000)).collect();
-        let edited = (0..2000).flat_map(|at| if at % 100 == 50 { vec![5000 + at, 6000] } else { vec![original[at as usize]] });
+        let edited =
+            (0..2000).flat_map(|at| if at % 100 == 50 { vec![5000 + at, 6000] } else { vec![original[at as usize]] });
         let text: Vec<u32> = original.iter().copied().chain(edited).collect();
         assert_eq!(outcomes(&text, 2000).iter().filter(|(right, _)| !right).count(), 2 + 20 * 4);
     }

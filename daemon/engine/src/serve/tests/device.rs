@@ -59,6 +59,7 @@ pub struct Runner {
     _counted: Arc<()>,
     recurrent: bool,
     placed: Forecast,
+    drafts: bool,
     context: usize,
     uses: Vec<f32>,
     tried: Vec<(usize, Vec<u32>)>,
@@ -122,6 +123,7 @@ impl Runner {
             regions: machine.regions.clone(),
             _counted: machine.runners.clone(),
             placed: Runner::forecast(machine, file, graph, options)?,
+            drafts: name.contains("drafting"),
             recurrent: name.starts_with("recurrent"),
             context: if name.starts_with("narrow") { 100 } else { options.context.unwrap_or(graph.context) },
             uses: vec![0.0],
@@ -173,6 +175,20 @@ impl Runner {
 
     pub fn can_guess(&self) -> bool {
         true
+    }
+
+    pub fn has_draft_block(&self) -> bool {
+        self.drafts
+    }
+
+    /// It is wrong at every fifth position.
+    pub fn guess(&mut self, part: &mut Part, _: bool) -> Result<Logits<'_>> {
+        part.pages[part.start / PAGE].words.lock().unwrap()[part.start % PAGE] = part.tokens[0];
+        let rows: Vec<u32> = part.pages.iter().flat_map(|page| page.words.lock().unwrap().clone()).collect();
+        self.values = vec![0.0; VOCABULARY];
+        self.values[next(&rows[..=part.start]) as usize ^ usize::from(part.start.is_multiple_of(5))] = 10.0;
+        self.maxima = self.values.chunks(RUN).map(maximum).collect();
+        Ok(Logits { vocabulary: VOCABULARY, values: &self.values, maxima: &self.maxima })
     }
 
     pub fn keep(&mut self, parts: &mut [Part]) -> Result<()> {

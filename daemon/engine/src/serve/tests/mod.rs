@@ -62,8 +62,8 @@ impl Bench {
         let data = std::iter::repeat_with(|| fastrand::u8(..)).take(4 * VOCABULARY).collect();
         let table = Tensor { format: Format::F32, shape: vec![1, VOCABULARY], data };
         Gguf::write(&path, &BTreeMap::new(), &BTreeMap::from([("table".into(), table)])).unwrap();
-        let ops = vec![Op::Embed { table: Weight { tensor: "table".into(), rows: None } }];
-        let graph = Graph { ops, context: CONTEXT, ignored: vec![] };
+        let ops = vec![Op::Embed { table: Weight { tensor: "table".into(), rows: None, columns: None } }];
+        let graph = Graph { ops, context: CONTEXT, ignored: vec![], draft: None };
         Arc::new(Model { name: name.into(), gguf: Arc::new(Gguf::open(path).unwrap()), graph, dialect: <_>::default() })
     }
 

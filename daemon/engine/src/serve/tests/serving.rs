@@ -274,3 +274,14 @@ fn a_stop_drains_for_as_long_as_it_may() {
     bench.restart();
     assert_eq!(endless.result(), Err(EngineError::Stopping));
 }
+
+#[test]
+fn a_draft_blocks_guesses_change_no_reply_in_a_batch_or_on_a_full_card() {
+    let bench = Bench::new(9);
+    let model = bench.model("recurrent-drafting");
+    let asked = [(1, 250), (2, 500), (3, 10)].map(|(seed, len)| bench.ask(&model, &text(seed, len), 600));
+    let replies = asked.map(|asked| asked.done().0);
+    let Counters { guessed_tokens, accepted_tokens, parked, .. } = bench.engine.status().counters;
+    assert!(parked > 0 && accepted_tokens > 0 && guessed_tokens > accepted_tokens, "{:?}", bench.engine.status());
+    assert_eq!(bench.cached(&model, &replies[1]), replies[1].len() - 1);
+}
