@@ -219,11 +219,12 @@ impl<T> Tree<T> {
     /// What must leave a tier, in order, for the sum of `size` to be within `limit`: the least recently used, but
     /// minor conversations first while they hold more than their share.
     pub fn surplus(&self, limit: u64, size: impl Fn(&Node<T>) -> u64) -> Vec<Key> {
-        let mut total: u64 = self.nodes.values().map(&size).sum();
+        // Each size is asked for once: it may change meanwhile, as the saver lets go of a piece.
+        let mut held: Vec<_> = self.iter().map(|(key, node)| (key, node, size(node))).filter(|it| it.2 > 0).collect();
+        let mut total: u64 = held.iter().map(|(_, _, size)| size).sum();
         if total <= limit {
             return vec![];
         }
-        let mut held: Vec<_> = self.iter().map(|(key, node)| (key, node, size(node))).filter(|it| it.2 > 0).collect();
         held.sort_unstable_by_key(|(_, node, _)| node.age());
         let mut minor: u64 = held.iter().filter(|(_, node, _)| node.reach < MINOR).map(|(_, _, size)| size).sum();
         let mut leaving = vec![];
