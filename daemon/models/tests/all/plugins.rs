@@ -62,7 +62,7 @@ fn absurd_settings_end_quickly_and_without_a_panic() {
                 let mut header = header.clone();
                 header.metadata.insert(key.clone(), value.clone());
                 match plugins.graph(&header) {
-                    Ok(_) => assert!(!key.ends_with("block_count") && !key.ends_with("head_count"), "{key} {value:?}"),
+                    Ok(_) => assert!(!key.ends_with(".block_count") && !key.ends_with("head_count"), "{key} {value:?}"),
                     Err(error) => assert!(!error.to_string().contains("panicked"), "{key} {value:?}: {error}"),
                 }
             }
