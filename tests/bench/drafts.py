@@ -12,13 +12,13 @@ from typing import Any
 from harness import ROOT, Daemon
 
 SOURCE = (ROOT / "daemon/engine/src/logits.rs").read_text()
-# A small model renames only once it is shown how, so the prompt goes as far as the first change.
-BEGUN = SOURCE[: SOURCE.index("values")] + "scores"
-REWRITE = f"```rust\n{SOURCE}```\n\nThe same file, with `values` renamed to `scores` everywhere:\n\n```rust\n{BEGUN}"
+# A small model would only copy, so the prompt goes as far as the first change, and the old name is barred.
+OLD, NEW = "values", "scores"
+BEGUN = SOURCE[: SOURCE.index(OLD)] + NEW
+REWRITE = f"```rust\n{SOURCE}```\n\nThe same file, with `{OLD}` renamed to `{NEW}` everywhere:\n\n```rust\n{BEGUN}"
 # Even draws from 30 tokens: pairs recur, so the lookup has guesses, which are right once in 30.
 NOISE = {"seed": 1, "top_k": 30, "top_p": 1, "min_p": 0, "logit_bias": {str(token): 100 for token in range(1000, 1030)}}
 CONFIG = "temperature = 100\n[models.plain]\ndraft = false\n"
-CASES: dict[str, tuple[str, dict[str, Any]]] = {"rewrite": (REWRITE, {"temperature": 0}), "noise": ("Go on.", NOISE)}
 
 
 def reply(daemon: Daemon, body: dict[str, Any]) -> tuple[str, dict[str, float]]:
@@ -38,8 +38,14 @@ def main() -> None:
         models = {"plain": args.model, "drafted": args.model}
         daemon = Daemon(Path(home), models, config=CONFIG).start()
         try:
-            for case, (prompt, sampling) in CASES.items():
-                body = {"prompt": prompt, "max_tokens": args.tokens, **sampling}
+            spellings = [daemon.tcp.call("/tokenize", {"model": "plain", "content": x + OLD}) for x in ("", " ")]
+            barred = {str(spelling["tokens"][0]): -100 for spelling in spellings}
+            cases: dict[str, dict[str, Any]] = {
+                "rewrite": {"prompt": REWRITE, "temperature": 0, "logit_bias": barred},
+                "noise": {"prompt": "Go on.", **NOISE},
+            }
+            for case, body in cases.items():
+                body["max_tokens"] = args.tokens
                 runs = [[reply(daemon, {**body, "model": name}) for name in models] for _ in range(args.runs)]
                 plain, drafted = (
                     statistics.median(added["written_tokens"] / added["write_seconds"] for _, added in side)
