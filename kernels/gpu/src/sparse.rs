@@ -89,7 +89,7 @@ struct S {{
     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, HAS_VALUES = {has_values}, SPAN = {},
         WINDOW = {}, CHOSEN = {}, BANDS = {bands}, TEAM = {team}, KEYS = {keys}, SHARED = {};
     static constexpr Blocks BLOCKS = Blocks::{:?};\n}};
-KERNEL({threads}) {name}_kernel(SparseArgs args) {{ {name}<S>(args); }}",
+KERNEL({threads}, 1) {name}_kernel(SparseArgs args) {{ {name}<S>(args); }}",
                 reach.span,
                 reach.window.unwrap_or(0),
                 reach.chosen.unwrap_or(0),
