@@ -6,7 +6,7 @@ use hearth_quant::{Kv, Matrix};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cpu::{Guesser, Segment};
-use crate::forecast::{Forecast, file_bytes};
+use crate::forecast::Forecast;
 use crate::gpu;
 use crate::logits::{Logits, RUN, maximum};
 use crate::machine::Machine;
@@ -78,8 +78,9 @@ enum Rest {
 impl Runner {
     /// Validates the graph, plans it and places it. A card that cannot take the model is passed over with a warning.
     pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
-        let (mut checked, ram) = (Checked::new(file, graph)?, machine.ram());
-        (checked.paged, checked.kv) = (file_bytes(file) > ram, options.kv);
+        let ram = machine.ram();
+        let mut checked = Checked::new(file, graph)?.within(ram);
+        checked.kv = options.kv;
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let mut drafts = false;
         let on_card = machine.card().and_then(|card| {
@@ -129,7 +130,8 @@ impl Runner {
 
     /// What [`Runner::load`] would put where if no other model were loaded. It compiles and allocates nothing.
     pub fn forecast(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Forecast> {
-        let mut checked = Checked::new(file, graph)?;
+        let ram = machine.ram();
+        let mut checked = Checked::new(file, graph)?.within(ram);
         checked.kv = options.kv;
         let context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let on_card = machine.card().and_then(|card| {
@@ -137,7 +139,7 @@ impl Runner {
             let placed = gpu::Placed::fitting(&card, &checked, card.capacity(), context, options.context)?;
             Ok(Some(placed.forecast(&card, card.capacity(), context)))
         });
-        Ok(unless_unfit(on_card)?.unwrap_or(on_the_cpu(context)).with_host(file, machine.ram()))
+        Ok(unless_unfit(on_card)?.unwrap_or(on_the_cpu(context)).with_host(file, ram))
     }
 
     /// What went where.

@@ -98,7 +98,7 @@ impl Card {
     /// A budget that the user has set is never too large.
     pub fn fit(&self) -> Result<Fit> {
         // The card's page tables for pinned RAM are this process's too.
-        let tables = self.pins.try_lock().map_or(0, |all| all.iter().map(|pins| pins.planned / 256).sum());
+        let tables = self.pins.try_lock().map_or(0, |all| page_tables(all.iter().map(|pins| pins.planned).sum()));
         let (allocated, free) = (self.allocated.load(Relaxed), self.device.memory()?.free + tables);
         Ok(if self.limit.is_none() && allocated > 0 && free < MARGIN / 2 {
             Fit::Tight
@@ -115,10 +115,10 @@ impl Card {
         Ok(left.min(self.device.memory()?.free.saturating_sub(DRIVER)))
     }
 
-    /// The same once `more` bytes of RAM are pinned too. Each page of them takes 8 bytes of the card's page tables.
+    /// The same once `more` bytes of RAM are pinned too.
     pub fn available_beside_pins(&self, more: usize) -> Result<usize> {
         let pinned: usize = self.pins.lock().expect("pinning does not panic").iter().map(|pins| pins.planned).sum();
-        Ok(self.available()?.saturating_sub((pinned + more) / 512))
+        Ok(self.available()?.saturating_sub(page_tables(pinned + more)))
     }
 
     pub fn alloc(&self, bytes: usize) -> Result<Allocation> {
@@ -152,6 +152,11 @@ impl Card {
         all.extend((pins.planned > 0).then(|| pins.clone()));
         pins
     }
+}
+
+/// Each page of pinned RAM takes 8 bytes of the card's memory.
+pub fn page_tables(pinned: usize) -> usize {
+    pinned / 512
 }
 
 /// The budget where other programs leave `all` bytes.

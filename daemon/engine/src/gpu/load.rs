@@ -44,7 +44,8 @@ impl Model {
         let experts: usize = sizes.iter().sum();
         let dense = card.alloc(placed.lowering.dense.bytes)?;
 
-        let available = card.available_beside_pins(experts)?;
+        let paged = layers.iter().any(|layer| layer.paged);
+        let available = card.available_beside_pins(if paged { 0 } else { experts })?;
         let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context))
             + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
         let room = available.min(experts + ample) / ALIGN * ALIGN;
@@ -65,7 +66,6 @@ impl Model {
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
         let link_time = link.measure(arena.address(0), room)?;
         link.stream().fill(dense.address(), 0, dense.bytes())?;
-        let paged = layers.iter().any(|layer| layer.paged);
         for (offset, bytes) in &placed.lowering.dense.contents {
             link.send(dense.address() + *offset as u64, bytes)?;
             if paged {

@@ -3,7 +3,7 @@
 use hearth_plugin::Id;
 use hearth_quant::Format;
 
-use super::card::Card;
+use super::card::{Card, page_tables};
 use super::delivery;
 use super::guess::Lowered;
 use super::lower::{Lowering, Mode, Program};
@@ -104,7 +104,9 @@ impl<'a> Placed<'a> {
     pub fn forecast(&self, card: &Card, available: usize, most: usize) -> Forecast {
         let experts: usize = self.lowering.layers.iter().map(|layer| layer.count() * layer.slot_bytes).sum();
         let allowed = experts * card.options.resident_percent.map_or(100, usize::from).min(100) / 100;
-        let (dense, arena) = (self.lowering.dense.bytes, available.saturating_sub(self.lowering.dense.bytes));
+        let pinned = if self.lowering.layers.iter().any(|layer| layer.paged) { 0 } else { experts };
+        let dense = self.lowering.dense.bytes;
+        let arena = available.saturating_sub(dense + page_tables(pinned));
         Forecast {
             card: Some(card.device.info().name.clone()),
             gpu_dense_bytes: dense,

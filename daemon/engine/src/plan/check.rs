@@ -31,8 +31,8 @@ pub struct Checked<'a> {
     pub(super) draft: Option<&'a Draft>,
     /// The embedding table.
     pub table: Matrix,
-    /// Whether the file is larger than RAM, which its plans are then told.
-    pub paged: bool,
+    /// Whether its experts may have to come from disk.
+    pub(super) paged: bool,
     /// How its plans keep the keys and values of layers that see every token.
     pub kv: Kv,
 }
@@ -62,6 +62,14 @@ impl<'a> Checked<'a> {
         }
         checked.whole(graph).map_err(Invalid)?;
         Ok(checked)
+    }
+
+    /// Notes whether `ram` bytes hold its matrices. Tables do not count, since only a few of their rows are read.
+    pub fn within(self, ram: usize) -> Self {
+        let products = self.ops.iter().filter(|op| matches!(op, Op::Linear { .. } | Op::Experts { .. }));
+        let names: HashSet<&String> = products.flat_map(weights_of).map(|weight| &weight.tensor).collect();
+        let bytes: usize = names.iter().filter_map(|name| self.file.tensor(name)).map(|it| it.data.len()).sum();
+        Checked { paged: bytes > ram, ..self }
     }
 
     /// The places where the model can be cut in two, because a single result crosses: the residual. The last one

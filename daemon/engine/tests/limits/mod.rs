@@ -82,11 +82,12 @@ fn a_prompt_of_several_passes_never_takes_more_than_the_budget() {
 #[test]
 #[ignore = "slow"]
 fn nothing_is_pinned_past_the_limit_or_of_a_file_that_is_larger_than_ram() {
-    for (pin_mib, ram, pins) in [(Some(64), usize::MAX, true), (Some(1), usize::MAX, false), (None, MIB / 4, false)] {
+    for (pin_mib, ram, allowed) in [(Some(1), usize::MAX, 1..=MIB), (None, MIB / 4, 0..=0)] {
         let machine = machine(1024 * MIB, None, GpuOptions { pin_mib, ..resident(40) }).0.with_ram(ram);
         let mut runner = load(&machine);
         answer(&mut runner, || ());
-        assert_eq!(runner.status().card.unwrap().pinned_bytes > 0, pins);
+        let pinned = runner.status().card.unwrap().pinned_bytes;
+        assert!(allowed.contains(&pinned), "{pinned}");
     }
 }
 
