@@ -94,11 +94,9 @@ def deb(name: str, files: Files, terms: Files, options: argparse.Namespace, scra
     entry += f" -- {options.maintainer}  {formatdate(options.time).replace('-0000', '+0000')}\n"
     # Debian has Apache's text once for all packages.
     terms = {file: text for file, text in terms.items() if file != "LICENSE-APACHE"}
-    terms["copyright"] = terms.pop("License.txt", HERE / "deb/copyright")
+    terms["copyright"] = HERE / f"deb/{name}.copyright"
     files = {path.replace("zsh/site-functions", "zsh/vendor-completions"): source for path, source in files.items()}
     files |= under(f"usr/share/doc/{name}", {**terms, "changelog.Debian.gz": packed(entry.encode())})
-    if (overrides := HERE / f"deb/{name}.lintian").exists():
-        files[f"usr/share/lintian/overrides/{name}"] = overrides
     root = lay_out(files, scratch / "debian" / name)
 
     lay_out({"debian/control": b"", f"debian/{name}/DEBIAN/control": b""}, scratch)
