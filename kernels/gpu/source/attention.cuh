@@ -231,7 +231,8 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     using Warp = AttentionWarp<S>;
     using Rows = typename Warp::Rows;
     // ROW is what a head takes of a span for each position, in halves.
-    constexpr u32 SPAN = S::Kept::SPAN, ROW = S::PACKED ? S::SIZE / 16 * 9 : S::SIZE, TO_VALUES = S::KV_HEADS * SPAN * ROW;
+    constexpr u32 SPAN = S::Kept::SPAN, ROW = S::PACKED ? S::SIZE / 16 * 9 : S::SIZE;
+    constexpr u32 TO_VALUES = S::KV_HEADS * SPAN * ROW;
     dependent_release();
     const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
     if (!job.splits) return;

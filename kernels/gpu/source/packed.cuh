@@ -32,8 +32,8 @@ struct Packed {
     }
 };
 
-// Brings ROWS rows into shared memory as `Rows` of halves, by THREADS threads. A run's halves take two chunks. Its codes
-// are copied to one and its group's scales to the other, and the same thread expands them where they lie. So copies are
+// Brings ROWS rows into shared memory as `Rows` of halves, by THREADS threads. A run's halves take two chunks. Its
+// codes are copied to one and its group's scales to the other, and the same thread expands them in place. So copies are
 // asynchronous as those of halves are, and take no more shared memory and no more barriers.
 template <class Rows, u32 ROWS, u32 THREADS> struct PackedRows {
     static constexpr u32 RUNS = Rows::CHUNKS / 2, ALL = ROWS * RUNS;
