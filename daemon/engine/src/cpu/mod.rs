@@ -101,6 +101,12 @@ impl Segment {
         self.block_bytes
     }
 
+    /// What the last layer with experts chose in the last step.
+    #[cfg(test)]
+    pub fn routes(&self) -> &[Route] {
+        &self.work.routes
+    }
+
     /// Takes a row for each token of the parts, in order, and gives one. A plan without state needs no parts.
     pub fn run(&mut self, parts: &mut [Part], input: &[f32]) -> &[f32] {
         let tokens = input.len() / self.plan.widths[self.plan.input];

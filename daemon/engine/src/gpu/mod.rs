@@ -30,6 +30,8 @@ mod pass;
 mod pins;
 mod place;
 mod porter;
+#[cfg(test)]
+mod replay;
 mod slots;
 mod spares;
 mod staging;
