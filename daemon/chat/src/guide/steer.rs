@@ -159,8 +159,9 @@ impl Constraint for Guide {
                 .unwrap_or_default()
                 .into();
         }
-        // The text ends at a special token, which llguidance marks with a byte that UTF-8 lacks.
-        let bytes = self.bound().map(Matcher::compute_ff_bytes).unwrap_or_default();
+        // Asking moves a matcher past the forced bytes, and then it has no mask for a special token among them.
+        let bytes = self.bound().map(|matcher| matcher.clone().compute_ff_bytes()).unwrap_or_default();
+        // The text ends at such a token, which is marked with a byte that UTF-8 lacks.
         let Some(text) = bytes[..bytes.len().min(MOST_FORCED)].utf8_chunks().next() else { return Vec::new() };
         self.codec.tokenizer.encode_with(text.valid(), false, |plain| plain.into()).unwrap_or_default()
     }

@@ -99,6 +99,10 @@ mod tests {
             let count = costs.choose(1, &[(&chances, false)])[0];
             let cost = 1.0 + slope * count as f64;
             costs.record(1 + count, cost * (1.0 + f64::from(step) / 1000.0) * (0.9 + 0.2 * random.f64()));
+            // The first half is for learning that the device has changed.
+            if step == 1500 {
+                (tokens, time) = (0.0, 0.0);
+            }
             (tokens, time) = (tokens + 1.0 + chances[..count].iter().sum::<f64>(), time + cost);
         }
         tokens / time
