@@ -97,7 +97,9 @@ impl Machine {
         let mut card = self.card.lock().expect("opening a card does not panic");
         if card.is_none() {
             let device = self.options.open_card().map_err(|error| Error::Unfit(error.to_string()))?;
-            *card = device.map(|device| Card::new(&device, &self.options).map(Arc::new)).transpose()?;
+            let found = device.map(|device| Card::new(&device, &self.options)).transpose()?;
+            found.iter().try_for_each(|card| crate::gpu::admit(card, &self.options.cache_dir))?;
+            *card = found.map(Arc::new);
         }
         Ok(card.clone())
     }

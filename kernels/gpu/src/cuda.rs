@@ -70,7 +70,7 @@ impl Cuda {
 
     /// The newest major version of CUDA whose code the driver loads.
     pub fn major_version(&self) -> Result<i32> {
-        Ok(get!(cuDriverGetVersion())? / 1000)
+        Ok(self.version()? / 1000)
     }
 
     pub fn arch(&self) -> Result<u32> {
@@ -113,6 +113,14 @@ impl Drop for Cuda {
 }
 
 impl Driver for Cuda {
+    fn version(&self) -> Result<i32> {
+        get!(cuDriverGetVersion())
+    }
+
+    fn is_integrated(&self) -> Result<bool> {
+        Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0)
+    }
+
     fn memory(&self) -> Result<Memory> {
         self.enter()?;
         let mut total = 0;

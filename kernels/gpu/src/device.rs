@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use crate::compile::{Cache, Compiler, Unit};
+use crate::compile::{Cache, Compiler, HEADERS, Unit};
 use crate::cuda::Cuda;
 use crate::driver::{Driver, Handle, Kind, Owned};
-use crate::{Capabilities, Info, Memory, Nvrtc, Resources, Result, Source};
+use crate::hip::Hip;
+use crate::{Capabilities, Hiprtc, Info, Memory, Nvrtc, Resources, Result, Source};
 
 /// How to open a device.
 #[derive(Clone, Debug, Default)]
@@ -31,9 +32,14 @@ pub struct Device {
 }
 
 impl Device {
-    /// Opens the machine's fastest card; `None` where there is no driver or no card that is new enough.
+    /// Opens the machine's fastest card, NVIDIA's before AMD's; `None` where there is no driver or no card that is new enough.
     pub fn open(options: &Options) -> Result<Option<Device>> {
-        let Some(cuda) = Cuda::open()? else { return Ok(None) };
+        let Some(cuda) = Cuda::open()? else {
+            let Some(hip) = Hip::open(options)? else { return Ok(None) };
+            let info = hip.info();
+            let compiler = Hiprtc::find(options, &info.arch)?;
+            return Ok(Some(Device::new(hip, info, compiler, options)));
+        };
         let info = cuda.info()?;
         let compiler = Nvrtc::find_for_driver(options, cuda.major_version()?)?.for_arch(cuda.arch()?)?;
         Ok(Some(Device::new(cuda, info, compiler, options)))
@@ -60,6 +66,11 @@ impl Device {
         &self.info
     }
 
+    /// Whether its memory is the machine's RAM, or a part of that which the firmware has set aside.
+    pub fn is_integrated(&self) -> Result<bool> {
+        self.driver.is_integrated()
+    }
+
     /// Its memory now.
     pub fn memory(&self) -> Result<Memory> {
         self.driver.memory()
@@ -83,12 +94,25 @@ impl Device {
         for ((&&key, unit), binary) in missing.keys().zip(&units).zip(self.cache.binaries(&Vec::from_iter(&units))) {
             match binary.and_then(|binary| self.driver.load(unit.name, &binary)) {
                 Ok((handle, resources)) => {
-                    loaded().insert(key, Kernel { name: unit.name.into(), handle, resources });
+                    loaded().insert(key, Kernel { source: Arc::new(missing[&key].clone()), handle, resources });
                 }
                 Err(error) => outcome = Err(error),
             }
         }
         outcome.map(|()| keys.iter().map(|key| loaded()[key].clone()).collect())
+    }
+
+    /// The sources of the kernels that are loaded.
+    pub fn sources(&self) -> Vec<Source> {
+        let loaded = self.loaded.lock().expect("no holder of the lock panics");
+        loaded.values().map(|kernel| Source::clone(&kernel.source)).collect()
+    }
+
+    /// A hash of what its results depend on: the card, the driver, the compiler and this version's kernels.
+    pub fn fingerprint(&self) -> Result<u128> {
+        let (driver, compiler, own) = (self.driver.version()?, self.cache.identity(), env!("CARGO_PKG_VERSION"));
+        let headers = String::from_iter(HEADERS.iter().map(|header| header.1));
+        Ok(xxhash_rust::xxh3::xxh3_128(format!("{:?} {driver} {compiler} {own} {headers}", self.info).as_bytes()))
     }
 
     pub(crate) fn own(&self, kind: Kind, handle: Handle) -> Owned {
@@ -99,7 +123,7 @@ impl Device {
 /// A compiled kernel, for the streams of the device that made it. It stays loaded as long as that device.
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    name: Arc<str>,
+    source: Arc<Source>,
     pub(crate) handle: Handle,
     resources: Resources,
 }
@@ -107,7 +131,7 @@ pub struct Kernel {
 impl Kernel {
     /// Its name in its source.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.source.name
     }
 
     /// What it takes of a multiprocessor.

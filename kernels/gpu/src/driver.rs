@@ -30,6 +30,10 @@ pub(crate) enum Direction {
 /// The calls that CUDA and HIP share. Any thread may make any of them. Handles come from the same driver and are live,
 /// which [`Owned`] ensures.
 pub(crate) trait Driver: Send + Sync {
+    /// A number that changes with the driver.
+    fn version(&self) -> Result<i32>;
+    /// Whether the device's memory is the machine's RAM.
+    fn is_integrated(&self) -> Result<bool>;
     fn memory(&self) -> Result<Memory>;
     fn alloc(&self, bytes: usize) -> Result<Handle>;
     /// Returns the host address of new pinned, mapped memory.

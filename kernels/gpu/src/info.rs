@@ -5,7 +5,7 @@
 pub struct Info {
     /// The product's name.
     pub name: String,
-    /// The instruction set, as in `sm_90`.
+    /// The instruction set, as in `sm_90` or `gfx1100`.
     pub arch: String,
     /// Multiprocessors.
     pub sms: usize,
@@ -20,6 +20,8 @@ pub struct Capabilities {
     pub async_copy: bool,
     /// Matrix instructions of depth 16.
     pub mma_k16: bool,
+    /// Matrix instructions take their operands as kernels lay them out. Adapting them costs registers.
+    pub native_mma: bool,
     /// A warp's integer reduction as one instruction.
     pub redux: bool,
     /// A kernel may start before the one before it has ended.
@@ -39,11 +41,13 @@ impl Capabilities {
     pub const HOPPER: Self = Self::of_cuda(90, 227 << 10, 228 << 10);
     /// RTX 50.
     pub const BLACKWELL: Self = Self::of_cuda(120, 99 << 10, 100 << 10);
+    /// Radeon RX 6000 to 9000 and Strix Halo.
+    pub const RDNA: Self = Self { mma_k16: true, native_mma: false, ..Self::TURING };
 
     pub(crate) const fn of_cuda(arch: u32, shared_per_block: usize, shared_per_sm: usize) -> Self {
         let ampere = arch >= 80;
         let dependent_launch = arch >= 90;
-        Self { async_copy: ampere, mma_k16: ampere, redux: ampere, dependent_launch, shared_per_block, shared_per_sm }
+        Self { async_copy: ampere, mma_k16: ampere, native_mma: true, redux: ampere, dependent_launch, shared_per_block, shared_per_sm }
     }
 
     /// How many blocks with `shared` bytes each fit in a multiprocessor's shared memory.
@@ -56,6 +60,7 @@ impl Capabilities {
         Self {
             async_copy: self.async_copy && other.async_copy,
             mma_k16: self.mma_k16 && other.mma_k16,
+            native_mma: self.native_mma && other.native_mma,
             redux: self.redux && other.redux,
             dependent_launch: self.dependent_launch && other.dependent_launch,
             shared_per_block: self.shared_per_block.min(other.shared_per_block),

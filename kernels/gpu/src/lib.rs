@@ -18,6 +18,7 @@ mod emulator;
 mod experts;
 mod formats;
 mod gemm;
+mod hip;
 mod info;
 mod launcher;
 pub mod mail;
@@ -39,6 +40,7 @@ pub use device::{Device, Kernel, Options};
 pub use emulator::Emulation;
 pub use experts::{Experts, ExpertsShape, Routing, activation_type};
 pub use gemm::{Gemm, MatrixShape};
+pub use hip::Hiprtc;
 pub use info::{Capabilities, Info, Memory, Resources};
 pub use launcher::{Columns, Epilogue, Kernels, Parts};
 pub use memory::{Buffer, HostBuffer, Registration};
@@ -57,6 +59,9 @@ pub enum Error {
     /// There is a card, but nothing to compile its kernels with.
     #[error("no usable NVRTC library, which compiles the GPU's kernels: {0}")]
     NoCompiler(String),
+    /// There is a card, but it must not be used.
+    #[error("{0}")]
+    Refused(String),
     /// The compiler refused a kernel.
     #[error("kernel {name} does not compile:\n{log}")]
     Compile {

@@ -32,7 +32,8 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
         };
         let placed = cases.iter().map(place).collect::<Result<Vec<_>>>()?;
         let few = placed.iter().flat_map(|placed| placed.few.as_flattened()).flat_map(|program| &program.sources);
-        device.compile(&Vec::from_iter(few.cloned()))?;
+        let passes = placed.iter().zip(&cases).filter(|(_, case)| case.0 == Format::Q8_0);
+        device.compile(&Vec::from_iter(few.chain(passes.flat_map(|(placed, _)| &placed.pass.sources)).cloned()))?;
 
         let check = |((format, body, name), placed): ((Format, fn(Format) -> Plan, &str), _)| {
             let name = format!("fused {name}, {}", format.name());

@@ -37,12 +37,14 @@ mod spares;
 mod staging;
 mod stamps;
 mod steps;
+mod trial;
 
 pub use arena::Lease;
 pub use card::Card;
 pub use check::check;
 pub use model::Model;
 pub use place::Placed;
+pub use trial::admit;
 
 use crate::runner::Error;
 

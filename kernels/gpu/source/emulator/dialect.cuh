@@ -1,4 +1,4 @@
-// What CUDA and HIP compilers have built in, as plain C++.
+// What CUDA and HIP compilers have built in, and what every vendor's header starts with, as plain C++.
 #pragma once
 #include "emulator/fibers.cuh"
 
@@ -10,6 +10,15 @@
 #define __constant__ const
 #define __grid_constant__
 #define __align__(n) __attribute__((aligned(n)))
+
+#define KERNEL(...)                                 \
+    constexpr int launch_bounds[] = {__VA_ARGS__}; \
+    void
+#define DEVICE inline
+
+template <class T = u8> T* dynamic_shared() { return (T*)emulator::self->block->run->shared; }
+template <class T> T* in_global(T* p) { return p; }
+inline void trap() { emulator::fail("trap"); }
 
 #define threadIdx (emulator::self->index)
 #define blockIdx (emulator::self->block->index)

@@ -168,6 +168,14 @@ inline u64 now() {
     suspend();
 }
 
+// Blocks of one launch never overlap, but the host and other streams may race with them.
+template <class T, class Update> T update(T* p, Update next) {
+    T old = *p, value;
+    do value = next(old);
+    while (!__atomic_compare_exchange(p, &old, &value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
+    return old;
+}
+
 UNCHECKED void thread_main() {
     Block& block = *self->block;
     block.kernel(block.run->args);

@@ -2,15 +2,6 @@
 #pragma once
 #include "emulator/dialect.cuh"
 
-#define KERNEL(...)                                 \
-    constexpr int launch_bounds[] = {__VA_ARGS__}; \
-    void
-#define DEVICE inline
-
-template <class T = u8> T* dynamic_shared() { return (T*)emulator::self->block->run->shared; }
-template <class T> T* in_global(T* p) { return p; }
-inline void trap() { emulator::fail("trap"); }
-
 // ---- Half precision
 
 inline float half_to_float(u16 h) { return __builtin_bit_cast(_Float16, h); }
@@ -166,14 +157,6 @@ UNCHECKED void check_shared(const void* p, const char* user) {
         if (copy.group + pending >= self->copy_groups) break;
         __builtin_memcpy(copy.to, copy.bytes, 16);
     }
-}
-
-// Blocks of one launch never overlap, but the host and other streams may race with them.
-template <class T, class Update> T update(T* p, Update next) {
-    T old = *p, value;
-    do value = next(old);
-    while (!__atomic_compare_exchange(p, &old, &value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
-    return old;
 }
 
 } // namespace emulator

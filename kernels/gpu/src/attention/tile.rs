@@ -43,6 +43,7 @@ impl Tile {
             // Plain copies pass through registers, which leaves too few for two bands.
             65..=128 if !can.async_copy => vec![Tile::new(8, 1, 1, 64, 1, 1)],
             65..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
+            129..=256 if !can.native_mma => vec![Tile::new(4, 2, 1, 16, 1, 1)],
             // For heads of 512 they need 210, 96 and 64 KiB of shared memory.
             257.. => vec![Tile::new(2, 4, 2, 64, 1, 1), Tile::new(4, 2, 1, 16, 1, 1), Tile::new(2, 2, 1, 16, 1, 1)],
             _ => vec![Tile::new(4, 2, 2, 64, 1, 1), Tile::new(8, 1, 1, 32, 1, 1), Tile::new(4, 1, 1, 32, 1, 1)],
@@ -52,14 +53,20 @@ impl Tile {
             17..=64 => [few(2), few(1)].concat(),
             _ => [&many[..], &few(2), &few(1)].concat(),
         };
-        candidates.into_iter().find(|tile| tile.fits(size, can))
+        // Operands that must be adapted take registers too, and beside more sums than these they spill.
+        let spills = |tile: &Tile| !can.native_mma && tile.accumulators(size) > MAX_ACCUMULATORS / 2;
+        candidates.into_iter().filter(|tile| tile.fits(size, can)).min_by_key(spills)
     }
 
     /// Whether it can serve heads of `size` values on such a device.
     pub fn fits(&self, size: usize, can: &Capabilities) -> bool {
         size.is_multiple_of(16 * self.team)
-            && self.bands * size / self.team / 2 <= MAX_ACCUMULATORS
+            && self.accumulators(size) <= MAX_ACCUMULATORS
             && self.shared(size) <= can.shared_per_block
+    }
+
+    fn accumulators(&self, size: usize) -> usize {
+        self.bands * size / self.team / 2
     }
 
     pub(super) fn rows(&self) -> usize {

@@ -1,5 +1,7 @@
 //! Runs kernels against the plain reference, for the tests and on a user's own card.
 
+#[cfg(feature = "emulator")]
+pub mod amd;
 mod prelude;
 mod sparse;
 
@@ -54,6 +56,13 @@ pub fn cases(info: &Info) -> Vec<Case> {
 /// Checks every kernel on `device`.
 pub fn check(device: &Device) -> Vec<Check> {
     run(device, &cases(device.info()))
+}
+
+/// Checks the primitives, every format's decoder, and one case of each recurrent kernel.
+pub fn quick(device: &Device) -> Vec<Check> {
+    let suites = [prelude::cases(), formats::cases(), conv::cases(), delta::cases(device.info())];
+    let counts = [usize::MAX, usize::MAX, 1, 1];
+    run(device, &Vec::from_iter(suites.into_iter().zip(counts).flat_map(|(cases, count)| cases.into_iter().take(count))))
 }
 
 /// Runs `cases` in order, and goes on after a failure.

@@ -10,6 +10,8 @@ use std::time::Instant;
 use std::{fs, io, thread};
 
 pub use nvrtc::Nvrtc;
+pub(crate) use nvrtc::usual_folders;
+pub(crate) use source::HEADERS;
 pub use source::Source;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -43,6 +45,10 @@ pub(crate) struct Cache {
 impl Cache {
     pub fn new(compiler: impl Compiler + 'static, folder: PathBuf) -> Cache {
         Cache { compiler: Box::new(compiler), folder }
+    }
+
+    pub fn identity(&self) -> String {
+        self.compiler.identity()
     }
 
     pub fn unit<'a>(&self, source: &'a Source, capabilities: &Capabilities) -> Unit<'a> {

@@ -166,7 +166,7 @@ impl Compiler for ForArch {
 }
 
 /// Where a package, a download, the system, a CUDA toolkit or pip puts the library, in that order.
-fn usual_folders(cache_dir: &Path) -> Vec<PathBuf> {
+pub(crate) fn usual_folders(cache_dir: &Path) -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let mut folders = Vec::new();
     if let Some(bin) = env::current_exe().ok().as_deref().and_then(Path::parent) {

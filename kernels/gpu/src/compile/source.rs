@@ -10,7 +10,9 @@ macro_rules! headers {
 
 /// The files of `source/`.
 #[rustfmt::skip]
-const HEADERS: &[(&str, &str)] = headers![
+pub(crate) const HEADERS: &[(&str, &str)] = headers![
+    "amd.cuh",
+    "amd_matrix.cuh",
     "attention.cuh",
     "attention_jobs.cuh",
     "blocks.cuh",
@@ -21,6 +23,7 @@ const HEADERS: &[(&str, &str)] = headers![
     "emulator/dialect.cuh",
     "emulator/fibers.cuh",
     "emulator/primitives.cuh",
+    "emulator/rdna.cuh",
     "edges.cuh",
     "experts.cuh",
     "few_experts.cuh",

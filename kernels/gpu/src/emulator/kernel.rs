@@ -20,15 +20,17 @@ const FLAGS: &str = "-std=c++20 -O1 -pipe -shared -fPIC -mavx2 -mfma -mf16c -w -
 const ARENA: usize = 80 << 20;
 const MAX_SHARED: usize = 256 << 10;
 
-pub struct Gxx;
+pub struct Gxx {
+    pub rdna: Option<u32>,
+}
 
 impl Compiler for Gxx {
     fn vendor_header(&self) -> &'static str {
-        "emulator/primitives.cuh"
+        if self.rdna.is_some() { "emulator/rdna.cuh" } else { "emulator/primitives.cuh" }
     }
 
     fn identity(&self) -> String {
-        format!("g++ {FLAGS}")
+        format!("g++ {FLAGS} {:?}", self.rdna)
     }
 
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
@@ -36,6 +38,7 @@ impl Compiler for Gxx {
             let folder = tempfile::tempdir()?;
             fs::write(folder.path().join("kernel.cpp"), format!("{text}\nEMULATE({name})\n"))?;
             let mut gxx = Command::new("g++");
+            gxx.args(self.rdna.map(|generation| format!("-DRDNA={generation}")));
             let output = gxx.current_dir(&folder).arg("kernel.cpp").args(FLAGS.split_whitespace()).output()?;
             if !output.status.success() {
                 return Err(io::Error::other(String::from_utf8_lossy(&output.stderr)));

@@ -29,19 +29,29 @@ pub struct Emulation {
     pub sms: usize,
     /// What kernels may use.
     pub capabilities: Capabilities,
+    /// The generation of AMD's instructions to run, instead of NVIDIA's.
+    pub rdna: Option<u32>,
+}
+
+impl Emulation {
+    /// An AMD card with the instruction set `arch`, such as `gfx1100`.
+    pub fn amd(arch: &str) -> Emulation {
+        let rdna = Some(crate::hip::generation(arch).expect("the kernels cover this instruction set"));
+        Emulation { capabilities: Capabilities::RDNA, rdna, ..Emulation::default() }
+    }
 }
 
 impl Default for Emulation {
     fn default() -> Self {
-        Emulation { memory: 1 << 30, sms: 4, capabilities: Capabilities::HOPPER }
+        Emulation { memory: 1 << 30, sms: 4, capabilities: Capabilities::HOPPER, rdna: None }
     }
 }
 
 impl Device {
     /// An emulated card.
-    pub fn emulated(Emulation { memory, sms, capabilities }: Emulation, options: &Options) -> Device {
+    pub fn emulated(Emulation { memory, sms, capabilities, rdna }: Emulation, options: &Options) -> Device {
         let info = Info { name: "Emulator".into(), arch: "x86_64".into(), sms, capabilities };
-        Device::new(Emulator { memory, lost: Arc::default(), state: Mutex::default() }, info, Gxx, options)
+        Device::new(Emulator { memory, lost: Arc::default(), state: Mutex::default() }, info, Gxx { rdna }, options)
     }
 }
 
@@ -98,6 +108,14 @@ impl Emulator {
 }
 
 impl Driver for Emulator {
+    fn version(&self) -> Result<i32> {
+        Ok(0)
+    }
+
+    fn is_integrated(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     fn memory(&self) -> Result<Memory> {
         Ok(Memory { free: self.memory - self.state()?.ranges.device_bytes, total: self.memory })
     }

@@ -75,3 +75,39 @@ fn large_heads_are_right_on_emulated_ampere() {
     let checks = check::run(&device, &cases);
     assert!(!checks.is_empty() && checks.iter().all(|check| check.passed()));
 }
+
+/// A test for each generation. Strix Halo's gfx1151 takes the branches of gfx1100.
+macro_rules! emulated_amd {
+    ($($name:ident: $arch:literal,)*) => {$(
+        #[test]
+        #[ignore = "slow"]
+        fn $name() {
+            assert_right(&Device::emulated(Emulation::amd($arch), &options()));
+        }
+    )*};
+}
+
+emulated_amd! {
+    right_on_emulated_rdna2: "gfx1030",
+    right_on_emulated_rdna3: "gfx1100",
+    right_on_emulated_rdna4: "gfx1201",
+}
+
+fn assert_compiles_for_amd(quick: bool) {
+    let info = Info { name: String::new(), arch: String::new(), sms: 60, capabilities: Capabilities::RDNA };
+    let sources = Vec::from_iter(check::cases(&info).into_iter().flat_map(|case| case.sources));
+    let faults = check::amd::faults(&sources, quick);
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs hipRTC"]
+fn hiprtc_compiles_each_kernel_for_one_target() {
+    assert_compiles_for_amd(true);
+}
+
+#[test]
+#[ignore = "needs hipRTC, and slow"]
+fn hiprtc_compiles_each_kernel_for_all_targets() {
+    assert_compiles_for_amd(false);
+}

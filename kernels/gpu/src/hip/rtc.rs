@@ -1,0 +1,101 @@
+//! AMD's run-time compiler.
+
+use std::ffi::{CString, c_int};
+use std::path::PathBuf;
+use std::ptr::null;
+use std::sync::Arc;
+
+use super::api::{self, Rtc, SUCCESS};
+use crate::compile::Compiler;
+use crate::{Capabilities, Error, Options, Resources, Result, Source};
+
+const FILES: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "hiprtc07", "hiprtc06"];
+const FLAGS: [&str; 7] =
+    ["-std=c++20", "-O3", "-w", "-Wno-c++11-narrowing", "-fno-strict-aliasing", "-fno-slp-vectorize", "-fgpu-flush-denormals-to-zero"];
+
+/// The RDNA generation of an instruction set such as `gfx1100`, if the kernels cover it.
+pub(crate) fn generation(arch: &str) -> Option<u32> {
+    let families = [("gfx103", 2), ("gfx110", 3), ("gfx115", 3), ("gfx120", 4)];
+    families.into_iter().find_map(|(family, generation)| (arch.strip_prefix(family)?.len() == 1).then_some(generation))
+}
+
+/// The hipRTC library, set to one instruction set. It needs neither a card nor a driver.
+#[derive(Clone)]
+pub struct Hiprtc {
+    library: Arc<Rtc>,
+    /// With its links resolved, its name holds the version, which the library itself always gives as 9.0.
+    file: PathBuf,
+    flags: Vec<String>,
+}
+
+impl Hiprtc {
+    /// Loads the first library in the usual places, to compile for `arch`.
+    pub fn find(options: &Options, arch: &str) -> Result<Hiprtc> {
+        let generation = generation(arch).ok_or_else(|| Error::Unsupported(format!("{arch} code")))?;
+        let missing = "hipRTC, which compiles an AMD card's kernels, is missing: install ROCm, or on Windows the HIP SDK";
+        let file = api::find(options, &FILES).ok_or_else(|| Error::Refused(missing.into()))?;
+        let target = [format!("--offload-arch={arch}"), format!("-DRDNA={generation}")];
+        let flags = FLAGS.map(String::from).into_iter().chain(target).collect();
+        Ok(Hiprtc { library: Arc::new(Rtc::load(&file)?), file: file.canonicalize().unwrap_or(file), flags })
+    }
+
+    /// Compiles `source`, and returns the code object with what it takes.
+    pub fn code_object(&self, source: &Source) -> Result<(Vec<u8>, Resources)> {
+        let code = self.compile(&source.name, &source.expand(self.vendor_header(), &Capabilities::RDNA))?;
+        resources(&source.name, &code).map(|resources| (code, resources))
+    }
+}
+
+impl Compiler for Hiprtc {
+    fn vendor_header(&self) -> &'static str {
+        "amd.cuh"
+    }
+
+    fn identity(&self) -> String {
+        format!("{} {:?}", self.file.display(), self.flags)
+    }
+
+    fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
+        let failure = |log: String| Error::Compile { name: name.into(), log };
+        let c_string = |text: &str| CString::new(text).map_err(|error| failure(error.to_string()));
+        let (file, text) = (c_string(name)?, c_string(text)?);
+        let flags = self.flags.iter().map(|flag| c_string(flag)).collect::<Result<Vec<_>>>()?;
+        let (flags, rtc, mut program) = (Vec::from_iter(flags.iter().map(|flag| flag.as_ptr())), &self.library, 0);
+
+        // SAFETY: the texts outlive the program, and each buffer has the size that the library has asked for.
+        unsafe {
+            if (rtc.hiprtcCreateProgram)(&mut program, text.as_ptr(), file.as_ptr(), 0, null(), null()) != SUCCESS {
+                return Err(failure("hipRTC does not start".into()));
+            }
+            let compiled = (rtc.hiprtcCompileProgram)(program, flags.len() as c_int, flags.as_ptr()) == SUCCESS;
+            let (measure, fetch) = match compiled {
+                true => (rtc.hiprtcGetCodeSize, rtc.hiprtcGetCode),
+                false => (rtc.hiprtcGetProgramLogSize, rtc.hiprtcGetProgramLog),
+            };
+            let mut size = 0;
+            measure(program, &mut size);
+            let mut bytes = vec![0; size];
+            let fetched = size > 0 && fetch(program, bytes.as_mut_ptr()) == SUCCESS;
+            (rtc.hiprtcDestroyProgram)(&mut program);
+            if compiled && fetched { Ok(bytes) } else { Err(failure(String::from_utf8_lossy(&bytes).into())) }
+        }
+    }
+}
+
+/// What the one kernel of a code object takes. Its metadata is MessagePack, in which a number follows its key.
+pub(super) fn resources(name: &str, code: &[u8]) -> Result<Resources> {
+    let number = |key: &str| {
+        let at = code.windows(key.len()).position(|bytes| bytes == key.as_bytes()).map(|at| at + key.len());
+        match at.map(|at| &code[at..]) {
+            Some(&[small @ ..0x80, ..] | &[0xcc, small, ..]) => Ok(small.into()),
+            Some(&[0xcd, high, low, ..]) => Ok(u16::from_be_bytes([high, low]).into()),
+            Some(&[0xce, a, b, c, d, ..]) => Ok(u32::from_be_bytes([a, b, c, d]) as usize),
+            _ => Err(Error::Compile { name: name.into(), log: format!("its code object lacks {key}") }),
+        }
+    };
+    Ok(Resources {
+        registers: number(".vgpr_count")?,
+        stack: number(".private_segment_fixed_size")?,
+        shared: number(".group_segment_fixed_size")?,
+    })
+}
