@@ -43,6 +43,8 @@ pub struct GpuOptions {
     pub fixed_placement: bool,
     /// The largest share of a model's experts to keep on the card.
     pub resident_percent: Option<u8>,
+    /// Plan as if the card's memory were RAM, as an integrated GPU's is: one budget, and one copy of each weight.
+    pub unified_memory: bool,
 }
 
 /// How the card's budget suits what other programs now hold.

@@ -78,12 +78,14 @@ enum Rest {
 impl Runner {
     /// Validates the graph, plans it and places it. A card that cannot take the model is passed over with a warning.
     pub fn load(machine: &Machine, file: &Gguf, graph: &Graph, options: &RunnerOptions) -> Result<Runner> {
-        let ram = machine.ram();
-        let mut checked = Checked::new(file, graph)?.within(ram);
+        let (ram, card) = (machine.ram(), machine.card());
+        // On unified memory, RAM under what the card holds would be a second copy, so it counts as scarce.
+        let unified = card.iter().flatten().any(|card| card.options.unified_memory);
+        let mut checked = Checked::new(file, graph)?.within(if unified { 0 } else { ram });
         checked.kv = options.kv;
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let mut drafts = false;
-        let on_card = machine.card().and_then(|card| {
+        let on_card = card.and_then(|card| {
             let Some(card) = card else { return Ok(None) };
             let available = card.available()?;
             let placed = gpu::Placed::fitting(&card, &checked, available, context, options.context)?;

@@ -47,6 +47,8 @@ set_ups! {
     #[ignore = "slow"]
     emulated_with_no_experts_and_events: emulated(GpuOptions { host_driven: true, ..resident(0) }), ["qwen3moe"];
     #[ignore = "slow"]
+    emulated_with_unified_memory: emulated(GpuOptions { unified_memory: true, ..resident(50) }), ["qwen3moe"];
+    #[ignore = "slow"]
     emulated_as_fixed_turing: emulated(GpuOptions { architecture: Some(75), fixed_placement: true, pin_mib: Some(0), ..resident(50) }), ["granitemoe"];
     #[ignore = "needs a card"]
     card_with_all_experts: card(resident(100)), NAMES;
@@ -56,6 +58,8 @@ set_ups! {
     card_with_no_experts: card(resident(0)), NAMES;
     #[ignore = "needs a card"]
     card_driven_by_events: card(GpuOptions { host_driven: true, pin_mib: Some(0), ..resident(50) }), NAMES;
+    #[ignore = "needs a card"]
+    card_with_unified_memory: card(GpuOptions { unified_memory: true, ..resident(50) }), ["qwen35moe", "gemma4"];
     #[ignore = "needs a card"]
     card_as_ampere: card(GpuOptions { architecture: Some(86), ..resident(50) }), ["qwen35moe", "gemma4"];
     #[ignore = "needs a card"]

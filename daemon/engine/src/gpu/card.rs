@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use hearth_gpu::{Buffer, Capabilities, Device};
+use hearth_gpu::{Buffer, Capabilities, Device, Memory};
 
 use super::pins::Pins;
 use crate::machine::{Fit, GpuOptions, MachineOptions};
+use crate::ram::{self, Ram};
 use crate::runner::Result;
 
 const MIB: usize = 1 << 20;
@@ -70,8 +71,9 @@ impl Card {
         // The driver does not tell this process's memory from that of others. A context grows with the multiprocessors,
         // each of which has room for its threads' stacks: 527 MiB for the 132 of an H100.
         let memory = device.memory()?;
+        let unified = options.gpu.unified_memory || device.is_integrated()?;
         let context = (memory.total - memory.free).min((200 + 3 * device.info().sms) * MIB);
-        let all = context + memory.free;
+        let all = context + free(&device, unified)?;
         let limit = options.vram_mib.map(|mib| mib.saturating_mul(MIB));
         let budget = budget_of(all, limit);
         if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
@@ -81,13 +83,22 @@ impl Card {
         Ok(Card {
             flags_failed: AtomicBool::new(false),
             device,
-            options: options.gpu.clone(),
+            // An expert that changed places would need room in both.
+            options: GpuOptions {
+                unified_memory: unified,
+                fixed_placement: options.gpu.fixed_placement || unified,
+                ..options.gpu.clone()
+            },
             budget,
             limit,
             overhead: context + DRIVER,
             allocated,
             pins,
         })
+    }
+
+    fn free(&self) -> Result<usize> {
+        free(&self.device, self.options.unified_memory)
     }
 
     /// What one model may have when it is alone.
@@ -99,9 +110,12 @@ impl Card {
     pub fn fit(&self) -> Result<Fit> {
         // The card's page tables for pinned RAM are this process's too.
         let tables = self.pins.try_lock().map_or(0, |all| page_tables(all.iter().map(|pins| pins.planned).sum()));
-        let (allocated, free) = (self.allocated.load(Relaxed), self.device.memory()?.free + tables);
+        let (allocated, free) = (self.allocated.load(Relaxed), self.free()? + tables);
         Ok(if self.limit.is_none() && allocated > 0 && free < MARGIN / 2 {
             Fit::Tight
+        } else if self.options.unified_memory {
+            // Free RAM comes and goes too often to reload for.
+            Fit::Right
         } else if budget_of(self.overhead + allocated + free, self.limit) > self.budget + MARGIN.max(self.budget / 8) {
             Fit::Loose
         } else {
@@ -112,7 +126,7 @@ impl Card {
     /// What may still be allocated.
     pub fn available(&self) -> Result<usize> {
         let left = self.capacity().saturating_sub(self.allocated.load(Relaxed));
-        Ok(left.min(self.device.memory()?.free.saturating_sub(DRIVER)))
+        Ok(left.min(self.free()?.saturating_sub(DRIVER)))
     }
 
     /// The same once `more` bytes of RAM are pinned too.
@@ -136,7 +150,7 @@ impl Card {
             return pins;
         }
         // Pinned file pages still count as available, so the limit is on their sum.
-        let limit = crate::ram::measure().pinnable(RAM_HEADROOM);
+        let limit = ram::measure().pinnable(RAM_HEADROOM);
         let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
         let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
         let room = |all: &[Arc<Pins>]| limit.saturating_sub(all.iter().map(|pins| pins.planned).sum());
@@ -162,4 +176,25 @@ pub fn page_tables(pinned: usize) -> usize {
 /// The budget where other programs leave `all` bytes.
 fn budget_of(all: usize, limit: Option<usize>) -> usize {
     limit.map_or(all.saturating_sub(MARGIN), |limit| limit.min(all))
+}
+
+/// What the device can give now.
+fn free(device: &Device, unified: bool) -> Result<usize> {
+    let memory = device.memory()?;
+    Ok(if unified { free_in_ram(memory, &ram::measure()) } else { memory.free })
+}
+
+/// An integrated GPU's driver offers RAM that programs use too. But what is more than all the system's RAM has been set
+/// aside by the firmware.
+fn free_in_ram(memory: Memory, ram: &Ram) -> usize {
+    if memory.total > ram.total { memory.free } else { memory.free.min(ram.available.saturating_sub(RAM_HEADROOM)) }
+}
+
+#[test]
+fn unified_memory_is_bounded_by_ram_unless_it_is_set_aside() {
+    let free = |gpu: usize, total: usize, available: usize| {
+        let ram = Ram { total: total << 30, available: available << 30 };
+        free_in_ram(Memory { free: gpu << 30, total: gpu << 30 }, &ram) >> 30
+    };
+    assert_eq!([free(120, 126, 100), free(64, 126, 100), free(96, 31, 20), free(8, 16, 2)], [97, 64, 96, 0]);
 }

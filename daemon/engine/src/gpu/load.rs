@@ -44,7 +44,7 @@ impl Model {
         let experts: usize = sizes.iter().sum();
         let dense = card.alloc(placed.lowering.dense.bytes)?;
 
-        let paged = layers.iter().any(|layer| layer.paged);
+        let paged = options.unified_memory || layers.iter().any(|layer| layer.paged);
         let available = card.available_beside_pins(if paged { 0 } else { experts })?;
         let ample = placed.room_for(CONTEXTS * *context, LONGEST_PASS.min(*context))
             + CONTEXTS * SNAPSHOTS * placed.pass.state[1];
