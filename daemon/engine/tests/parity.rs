@@ -76,7 +76,8 @@ fn fused_kernels_match_the_cpu_in_every_format() {
 
 /// AMD's branches of the generated kernels give the CPU's results, and hipRTC makes sound code of them.
 fn check_amd(arch: &str, formats: &[Format], names: &[&str], quick: bool) {
-    let device = Device::emulated(Emulation::amd(arch), &Options { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), nvrtc: None });
+    let device =
+        Device::emulated(Emulation::amd(arch), &Options { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), nvrtc: None });
     let checks = hearth_engine::check_fused(&device, formats);
     let mut faults = Vec::from_iter(checks.iter().filter(|check| !check.passed()).map(ToString::to_string));
     let options = MachineOptions { threads: Some(1), gpu: resident(40), ..MachineOptions::default() };

@@ -1,10 +1,11 @@
-// The primitives of AMD's RDNA cards, in waves of 32: the names that cuda.cuh documents. RDNA is the generation, 2 to 4.
-// The emulator compiles this file too, with models of the built-in functions.
+// The primitives of AMD's RDNA cards, in waves of 32: the names that cuda.cuh documents. RDNA is the generation, 2 to
+// 4. The emulator compiles this file too, with models of the built-in functions.
 #pragma once
 #include "types.cuh"
 
 #ifdef __AMDGCN__
-// The number of blocks is left out. It would cut the registers for the sake of blocks that shared memory has no room for.
+// The number of blocks is left out. It would cut the registers for the sake of blocks that shared memory has no room
+// for.
 #define THREADS_OF(threads, ...) threads
 #define KERNEL(...) extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(1, THREADS_OF(__VA_ARGS__)))) void
 #define DEVICE __device__ inline __attribute__((always_inline))
@@ -88,11 +89,11 @@ DEVICE float fast_cos(float x) { return __builtin_amdgcn_cosf(x * 0.159154943091
 
 // ---- Warps
 
-// x of lane ^ MASK, within 16 lanes and at the cost of a move. A bank is each fourth quad; those that BANKS lacks get `own`.
+// x of lane ^ MASK, within 16 lanes and at the cost of a move. Their quads that BANKS lacks get `own`.
 template <int MASK, int BANKS = 15, class T> DEVICE T from_neighbour(T x, T own = 0) {
     constexpr int ROW_XMASK = 0x160;
-    const int moved = __builtin_amdgcn_update_dpp(BITS_AS(int, own), BITS_AS(int, x), ROW_XMASK + MASK, 15, BANKS, true);
-    return BITS_AS(T, moved);
+    const int old = BITS_AS(int, own), bits = BITS_AS(int, x);
+    return BITS_AS(T, (int)__builtin_amdgcn_update_dpp(old, bits, ROW_XMASK + MASK, 15, BANKS, true));
 }
 
 template <class T> DEVICE T shuffle(T x, int lane) {
@@ -114,7 +115,9 @@ template <class T> DEVICE T shuffle_xor(T x, int mask) {
     }
 }
 
-template <class T> DEVICE T shuffle_up(T x, int by) { return shuffle(x, threadIdx.x - (threadIdx.x % 32 >= by ? by : 0)); }
+template <class T> DEVICE T shuffle_up(T x, int by) {
+    return shuffle(x, threadIdx.x - (threadIdx.x % 32 >= by ? by : 0));
+}
 template <class T> DEVICE T shuffle_down(T x, int by) {
     return shuffle(x, threadIdx.x + (threadIdx.x % 32 + by < 32 ? by : 0));
 }

@@ -1,7 +1,8 @@
-// `ldmatrix` and `mma` on RDNA, in the lane layouts that cuda.cuh and prelude.cuh give. Below, g = lane / 4, t = lane % 4.
+// `ldmatrix` and `mma` on RDNA, in the lane layouts that cuda.cuh and prelude.cuh give. Below, g = lane / 4, t = lane %
+// 4.
 //
-// AMD's layouts are others, so operands are exchanged between lanes. The exchanges are pure functions, which the compiler
-// does once for an operand that several products share.
+// AMD's layouts are others, so operands are exchanged between lanes. The exchanges are pure functions, which the
+// compiler does once for an operand that several products share.
 #pragma once
 
 template <int N> DEVICE void ldmatrix(u32 (&m)[N], const void* row, u32 offset = 0) {
@@ -14,9 +15,9 @@ template <int N> DEVICE void ldmatrix(u32 (&m)[N], const void* row, u32 offset =
 template <int N> DEVICE void ldmatrix_transposed(u32 (&m)[N], const void* row, u32 offset = 0) {
     const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     _Pragma("unroll") for (int i = 0; i < N; i++) {
-        auto half = [&](u32 e) -> u32 { return load_shared<u16>(shuffle(shared_address(row), 8 * i + 2 * t + e) + 2 * g, offset); };
-        const u32 low = half(0);
-        m[i] = low | half(1) << 16;
+        const u32 first = shuffle(shared_address(row), 8 * i + 2 * t);
+        const u32 second = shuffle(shared_address(row), 8 * i + 2 * t + 1);
+        m[i] = load_shared<u16>(first + 2 * g, offset) | (u32)load_shared<u16>(second + 2 * g, offset) << 16;
     }
 }
 
@@ -38,7 +39,8 @@ template <int S> DEVICE void add_turn(float (&c)[4], const u32 (&a)[4], u32 b0, 
         const u32 e = i % 2, k = i / 2, column = shuffle(k ? b1 : b0, 4 * (2 * t + e) + (t ^ S));
         _Pragma("unroll") for (int half = 0; half < 2; half++) {
             const u32 row = S ? from_neighbour<S>(a[2 * k + half]) : a[2 * k + half];
-            c[2 * half + e] = __builtin_amdgcn_fdot2(BITS_AS(Halves2, row), BITS_AS(Halves2, column), c[2 * half + e], false);
+            float& sum = c[2 * half + e];
+            sum = __builtin_amdgcn_fdot2(BITS_AS(Halves2, row), BITS_AS(Halves2, column), sum, false);
         }
     }
 }
@@ -57,8 +59,8 @@ typedef u32 WmmaWords __attribute__((vector_size(4 * WMMA_WORDS)));
 typedef _Float16 WmmaOperand __attribute__((vector_size(4 * WMMA_WORDS)));
 typedef float WmmaSums __attribute__((vector_size(32)));
 
-// One 16×16×16 instruction, of which half is wasted. A lane gets column l of the result, in 8 registers that depend on its
-// half h of the wave. Rows and columns are so placed that register r is row 4h + r % 4 + 8 (r / 4), and l is column
+// One 16×16×16 instruction, of which half is wasted. A lane gets column l of the result, in 8 registers that depend on
+// its half h of the wave. Rows and columns are so placed that register r is row 4h + r % 4 + 8 (r / 4), and l is column
 // 2t + g % 2. That leaves each sum in the lane that wants it, or four lanes from it.
 DEVICE void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     const u32 lane = threadIdx.x % 32, l = lane % 16, first = RDNA == 3 ? 0 : lane / 16 * 2;
@@ -72,10 +74,11 @@ DEVICE void mma_k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         left[i] = r < 4 ? upper : lower;
         right[i] = shuffle(k ? b1 : b0, 4 * column + t);
     }
+    const WmmaOperand x = BITS_AS(WmmaOperand, left), y = BITS_AS(WmmaOperand, right);
 #if RDNA == 3
-    const WmmaSums d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(BITS_AS(WmmaOperand, left), BITS_AS(WmmaOperand, right), WmmaSums{});
+    const WmmaSums d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, WmmaSums{});
 #else
-    const WmmaSums d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(BITS_AS(WmmaOperand, left), BITS_AS(WmmaOperand, right), WmmaSums{});
+    const WmmaSums d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x, y, WmmaSums{});
 #endif
     _Pragma("unroll") for (int half = 0; half < 2; half++) {
         // This lane's column for the even and the odd g of its pair of quads, which swap what the other needs.

@@ -47,7 +47,15 @@ impl Capabilities {
     pub(crate) const fn of_cuda(arch: u32, shared_per_block: usize, shared_per_sm: usize) -> Self {
         let ampere = arch >= 80;
         let dependent_launch = arch >= 90;
-        Self { async_copy: ampere, mma_k16: ampere, native_mma: true, redux: ampere, dependent_launch, shared_per_block, shared_per_sm }
+        Self {
+            async_copy: ampere,
+            mma_k16: ampere,
+            native_mma: true,
+            redux: ampere,
+            dependent_launch,
+            shared_per_block,
+            shared_per_sm,
+        }
     }
 
     /// How many blocks with `shared` bytes each fit in a multiprocessor's shared memory.

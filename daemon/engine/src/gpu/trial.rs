@@ -91,10 +91,12 @@ mod tests {
     #[ignore = "slow"]
     fn a_card_is_refused_once_its_kernels_are_wrong() {
         let folder = tempfile::tempdir().unwrap();
-        let (options, kernels) = (Options { cache_dir: folder.path().into(), nvrtc: None }, folder.path().join("kernels"));
+        let (options, kernels) =
+            (Options { cache_dir: folder.path().into(), nvrtc: None }, folder.path().join("kernels"));
         let admitted = || {
             let device = Device::emulated(Emulation::default(), &options);
-            admit(&Card::new(&device, &MachineOptions::default()).unwrap(), folder.path()).map(|()| device.sources().len())
+            admit(&Card::new(&device, &MachineOptions::default()).unwrap(), folder.path())
+                .map(|()| device.sources().len())
         };
         assert!(admitted().unwrap() > 10);
         assert_eq!(admitted().unwrap(), 0, "a later start loads no kernel");
@@ -102,7 +104,11 @@ mod tests {
         // As if the compiler had gone wrong: one kernel's code takes the place of another's.
         let files = |start: &str| {
             let entries = fs::read_dir(&kernels).unwrap().flatten();
-            Vec::from_iter(entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(start)).map(|entry| entry.path()))
+            Vec::from_iter(
+                entries
+                    .filter(|entry| entry.file_name().to_string_lossy().starts_with(start))
+                    .map(|entry| entry.path()),
+            )
         };
         let products = files("products");
         products[1..].iter().for_each(|file| _ = fs::copy(&products[0], file).unwrap());

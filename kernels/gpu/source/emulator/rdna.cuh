@@ -1,5 +1,5 @@
-// The built-in functions that amd.cuh uses, on the CPU: each is one RDNA instruction in a wave of 32. WMMA's layouts are
-// those that AMD's matrix instruction calculator prints.
+// The built-in functions that amd.cuh uses, on the CPU: each is one RDNA instruction in a wave of 32. WMMA's layouts
+// are those that AMD's matrix instruction calculator prints.
 #pragma once
 #include "emulator/dialect.cuh"
 
@@ -33,7 +33,8 @@ typedef float Sums __attribute__((vector_size(32)));
 }
 
 // D = A · B + C. `place(k)` is a half of the wave and an element of its operand; `row(half, register)` is a row of D.
-template <class Operand, class Place, class Row> UNCHECKED Sums wmma(Operand a, Operand b, Sums c, Place place, Row row) {
+template <class Operand, class Place, class Row>
+UNCHECKED Sums wmma(Operand a, Operand b, Sums c, Place place, Row row) {
     struct Registers {
         Operand a, b;
         Sums d;
@@ -45,7 +46,8 @@ template <class Operand, class Place, class Row> UNCHECKED Sums wmma(Operand a, 
     Registers** lanes = (Registers**)self->warp->pointers;
     float left[16][16], right[16][16];
     for (int i = 0; i < 16; i++) {
-        if (sizeof(Operand) == 32 && __builtin_memcmp(lanes[i], lanes[i + 16], 64)) fail("a wave's halves differ at v_wmma");
+        if (sizeof(Operand) == 32 && __builtin_memcmp(lanes[i], lanes[i + 16], 64))
+            fail("a wave's halves differ at v_wmma");
         for (int k = 0; k < 16; k++) {
             const auto [half, element] = place(k);
             left[i][k] = lanes[16 * half + i]->a[element], right[i][k] = lanes[16 * half + i]->b[element];
@@ -142,11 +144,13 @@ inline u32 __builtin_amdgcn_ballot_w32(bool vote) {
 }
 
 #if RDNA == 3
-inline emulator::Sums __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(emulator::Sixteen a, emulator::Sixteen b, emulator::Sums c) {
+inline emulator::Sums
+__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(emulator::Sixteen a, emulator::Sixteen b, emulator::Sums c) {
     return emulator::wmma(a, b, c, [](int k) { return int2{0, k}; }, [](int half, int r) { return 2 * r + half; });
 }
 #elif RDNA == 4
-inline emulator::Sums __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(emulator::Eight a, emulator::Eight b, emulator::Sums c) {
+inline emulator::Sums
+__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(emulator::Eight a, emulator::Eight b, emulator::Sums c) {
     auto place = [](int k) { return int2{k / 4 % 2, k / 8 * 4 + k % 4}; };
     return emulator::wmma(a, b, c, place, [](int half, int r) { return 8 * half + r; });
 }

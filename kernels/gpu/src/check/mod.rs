@@ -62,7 +62,10 @@ pub fn check(device: &Device) -> Vec<Check> {
 pub fn quick(device: &Device) -> Vec<Check> {
     let suites = [prelude::cases(), formats::cases(), conv::cases(), delta::cases(device.info())];
     let counts = [usize::MAX, usize::MAX, 1, 1];
-    run(device, &Vec::from_iter(suites.into_iter().zip(counts).flat_map(|(cases, count)| cases.into_iter().take(count))))
+    run(
+        device,
+        &Vec::from_iter(suites.into_iter().zip(counts).flat_map(|(cases, count)| cases.into_iter().take(count))),
+    )
 }
 
 /// Runs `cases` in order, and goes on after a failure.

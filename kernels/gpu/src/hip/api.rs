@@ -1,5 +1,5 @@
-//! The part of HIP's and hipRTC's C interface that is used. It is the same in ROCm 6 and 7, and `tests` holds it against
-//! the real headers and libraries.
+//! The part of HIP's and hipRTC's C interface that is used. It is the same in ROCm 6 and 7, and `tests` holds it
+//! against the real headers and libraries.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
@@ -34,7 +34,8 @@ macro_rules! functions {
             }
 
             #[cfg(test)]
-            pub const SIGNATURES: &[(&str, &[usize])] = &[$((stringify!($name), &[$(<$type as super::tests::Parameter>::SHAPE),*])),*];
+            pub const SIGNATURES: &[(&str, &[usize])] =
+                &[$((stringify!($name), &[$(<$type as super::tests::Parameter>::SHAPE),*])),*];
         }
     };
 }
@@ -56,7 +57,8 @@ functions! { Runtime:
     hipHostGetDevicePointer(*mut Handle, Handle, c_uint);
     hipModuleLoadData(*mut Handle, *const c_void);
     hipModuleGetFunction(*mut Handle, Handle, *const c_char);
-    hipModuleLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle);
+    hipModuleLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
+        *mut Handle, *mut Handle);
     hipMemcpyAsync(Handle, Handle, usize, c_int, Handle);
     hipMemsetAsync(Handle, c_int, usize, Handle);
     hipStreamCreateWithFlags(*mut Handle, c_uint);
@@ -134,7 +136,11 @@ pub fn find(options: &Options, prefixes: &[&str]) -> Option<PathBuf> {
     // A distribution's HIP is often older than the ROCm that its user has installed.
     let mut folders = own.filter(|folder| folder.is_absolute()).chain(usual_folders(&options.cache_dir));
     folders.find_map(|folder| {
-        let names = Vec::from_iter(fs::read_dir(&folder).ok()?.flatten().flat_map(|entry| entry.file_name().into_string()));
-        prefixes.iter().find_map(|prefix| names.iter().filter(|name| name.starts_with(prefix)).max()).map(|name| folder.join(name))
+        let names =
+            Vec::from_iter(fs::read_dir(&folder).ok()?.flatten().flat_map(|entry| entry.file_name().into_string()));
+        prefixes
+            .iter()
+            .find_map(|prefix| names.iter().filter(|name| name.starts_with(prefix)).max())
+            .map(|name| folder.join(name))
     })
 }

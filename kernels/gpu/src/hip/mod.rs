@@ -74,7 +74,9 @@ impl Offer {
         offers.retain(|Offer { info: Info { name, arch, sms, .. }, .. }| {
             let fit = generation(arch).is_some() && *sms >= FEWEST_UNITS;
             if !fit {
-                log::warn!("{name} ({arch}) is not used: it takes RDNA 2 to 4 and {FEWEST_UNITS} compute units or more");
+                log::warn!(
+                    "{name} ({arch}) is not used: it takes RDNA 2 to 4 and {FEWEST_UNITS} compute units or more"
+                );
             }
             fit
         });

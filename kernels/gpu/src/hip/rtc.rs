@@ -10,8 +10,15 @@ use crate::compile::Compiler;
 use crate::{Capabilities, Error, Options, Resources, Result, Source};
 
 const FILES: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "hiprtc07", "hiprtc06"];
-const FLAGS: [&str; 7] =
-    ["-std=c++20", "-O3", "-w", "-Wno-c++11-narrowing", "-fno-strict-aliasing", "-fno-slp-vectorize", "-fgpu-flush-denormals-to-zero"];
+const FLAGS: [&str; 7] = [
+    "-std=c++20",
+    "-O3",
+    "-w",
+    "-Wno-c++11-narrowing",
+    "-fno-strict-aliasing",
+    "-fno-slp-vectorize",
+    "-fgpu-flush-denormals-to-zero",
+];
 
 /// The RDNA generation of an instruction set such as `gfx1100`, if the kernels cover it.
 pub(crate) fn generation(arch: &str) -> Option<u32> {
@@ -32,7 +39,8 @@ impl Hiprtc {
     /// Loads the first library in the usual places, to compile for `arch`.
     pub fn find(options: &Options, arch: &str) -> Result<Hiprtc> {
         let generation = generation(arch).ok_or_else(|| Error::Unsupported(format!("{arch} code")))?;
-        let missing = "hipRTC, which compiles an AMD card's kernels, is missing: install ROCm, or on Windows the HIP SDK";
+        let missing =
+            "hipRTC, which compiles an AMD card's kernels, is missing: install ROCm, or on Windows the HIP SDK";
         let file = api::find(options, &FILES).ok_or_else(|| Error::Refused(missing.into()))?;
         let target = [format!("--offload-arch={arch}"), format!("-DRDNA={generation}")];
         let flags = FLAGS.map(String::from).into_iter().chain(target).collect();

@@ -6,7 +6,8 @@ use std::process::Command;
 use super::api::{CONSTANTS, Rtc};
 use super::*;
 
-/// What a call's ABI depends on: 100 times a parameter's size, or for a pointer that is passed on, 1 more than its target's.
+/// What a call's ABI depends on: 100 times a parameter's size, or for a pointer that is passed on, 1 more than its
+/// target's.
 pub trait Parameter: Sized {
     const SHAPE: usize = 100 * size_of::<Self>();
 }
@@ -48,10 +49,12 @@ fn the_bindings_match_the_headers() {
     ];
     let values = layout.iter().map(|&(name, value)| (name, value as i64)).chain(CONSTANTS.iter().copied());
     let calls = Runtime::SIGNATURES.iter().chain(Rtc::SIGNATURES);
-    let calls = calls.map(|(name, shapes)| format!("takes<{}>({name})", format!("{shapes:?}").trim_matches(['[', ']'])));
+    let calls =
+        calls.map(|(name, shapes)| format!("takes<{}>({name})", format!("{shapes:?}").trim_matches(['[', ']'])));
     let claims = values.map(|(name, value)| format!("{name} == {value}")).chain(calls);
     let file = tempfile::NamedTempFile::with_suffix(".cpp").unwrap();
-    std::fs::write(&file, claims.fold(PREAMBLE.to_owned(), |all, claim| format!("{all}static_assert({claim});\n"))).unwrap();
+    std::fs::write(&file, claims.fold(PREAMBLE.to_owned(), |all, claim| format!("{all}static_assert({claim});\n")))
+        .unwrap();
     let flags = ["-std=c++20", "-fsyntax-only", "-w", "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__"];
     assert!(Command::new("g++").args(flags).arg(file.path()).status().unwrap().success());
 }
@@ -61,7 +64,10 @@ fn the_bindings_match_the_headers() {
 fn the_real_library_has_every_function_and_offers_no_card() {
     let options = Options::default();
     let api = Runtime::load(&api::find(&options, &FILES).expect("ROCm")).unwrap();
-    assert_eq!(Offer::all(&api).unwrap_err().to_string(), "the GPU driver failed: there is no device, or no access to it");
+    assert_eq!(
+        Offer::all(&api).unwrap_err().to_string(),
+        "the GPU driver failed: there is no device, or no access to it"
+    );
     assert!(Hip::open(&options).unwrap().is_none());
 
     let broken = crate::Source::new("broken", "KERNEL(32) broken() { undeclared(); }");
