@@ -74,8 +74,13 @@ impl Tile {
     }
 
     /// Whether something computes while its copies are under way, as far as the card allows that.
-    pub(crate) fn overlaps(self, can: &Capabilities) -> bool {
+    fn overlaps(self, can: &Capabilities) -> bool {
         self.stages > 1 || self.blocks > 1 || !can.async_copy
+    }
+
+    /// Whether it is worth having beside a narrower one. Where operands are adapted, more than 64 tokens' sums spill.
+    pub(crate) fn suits(self, can: &Capabilities) -> bool {
+        self.overlaps(can) && (can.native_mma || self.tokens <= 64)
     }
 
     /// The stored rows that it multiplies.

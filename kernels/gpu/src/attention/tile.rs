@@ -39,10 +39,10 @@ impl Tile {
         };
         // For heads of 256 on an H100, the three reach 355, 275 and 275 TFLOP/s.
         let many = match size {
-            ..=64 => vec![Tile::new(4, 1, 2, 64, 1, 2)],
+            ..=64 if can.native_mma => vec![Tile::new(4, 1, 2, 64, 1, 2)],
             // Plain copies pass through registers, which leaves too few for two bands.
-            65..=128 if !can.async_copy => vec![Tile::new(8, 1, 1, 64, 1, 1)],
-            65..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
+            ..=128 if !can.async_copy => vec![Tile::new(8, 1, 1, 64, 1, 1)],
+            ..=128 => vec![Tile::new(4, 1, 2, 32, 1, 2)],
             129..=256 if !can.native_mma => vec![Tile::new(4, 2, 1, 16, 1, 1)],
             // For heads of 512 they need 210, 96 and 64 KiB of shared memory.
             257.. => vec![Tile::new(2, 4, 2, 64, 1, 1), Tile::new(4, 2, 1, 16, 1, 1), Tile::new(2, 2, 1, 16, 1, 1)],

@@ -16,7 +16,16 @@ pub const TARGETS: [(&str, [&str; 2]); 4] = [
 /// The kernels that must have each of those two instructions.
 const USERS: [&[&str]; 2] = [
     &["primitives", "products", "experts_up", "experts_down"],
-    &["attention_attend", "delta_chunks", "delta_states", "gemm_kernel", "experts_widen", "experts_narrow"],
+    &[
+        "attention_attend",
+        "delta_chunks",
+        "delta_states",
+        "gemm_kernel",
+        "experts_widen",
+        "experts_narrow",
+        "attend_list_kernel",
+        "score",
+    ],
 ];
 
 /// What is wrong with `sources`: compiler errors, spills, missing instructions. Prints each kernel's registers. Each is

@@ -125,7 +125,7 @@ impl Experts {
         let mut tiles = vec![];
         for family in families {
             let fitted = operands.map(|operands| family.tile.fitted(operands, &info.capabilities));
-            if family.from > 0 && !fitted.iter().all(|tile| tile.overlaps(&info.capabilities)) {
+            if family.from > 0 && !fitted.iter().all(|tile| tile.suits(&info.capabilities)) {
                 continue;
             }
             tiles.push((family.from, fitted));

@@ -58,7 +58,7 @@ impl Gemm {
         let (operands, can) = (Operands { formats: [format; 2], cols }.check()?, &info.capabilities);
         let mut tiles: Vec<_> = wishes.iter().map(|wish| wish.fitted(operands, can)).collect();
         let smallest = tiles.pop();
-        tiles.retain(|tile| tile.overlaps(can) && tile.height() <= 2 * rows.next_multiple_of(32));
+        tiles.retain(|tile| tile.suits(can) && tile.height() <= 2 * rows.next_multiple_of(32));
         tiles.extend(smallest);
         let kernels = Kernels::new(tiles.iter().map(|tile| {
             let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}, {groups}>(matrix_, x_, tokens_, end)");
