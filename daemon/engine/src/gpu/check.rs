@@ -17,25 +17,35 @@ use crate::state::{Kind, Part, Region};
 const WIDTH: usize = 512;
 const VOCABULARY: usize = 301;
 
+/// A format, the plan of a body in it, and a name.
+type Case = (Format, fn(Format) -> Plan, &'static str);
+
 /// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and the other steps too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
+    let mut cases: Vec<Case> =
+        formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
+    cases.push((Format::Q8_0, |_| attention(Kv::F16), "attention"));
+    cases.push((Format::Q8_0, |_| attention(Kv::Q8), "attention in 8 bits"));
+    cases.push((Format::Q8_0, blocks, "streams and blocks"));
+    check_cases(device, cases)
+}
+
+/// The cases that nearly every model depends on.
+pub fn quick(device: &Device) -> Vec<Check> {
+    check_cases(device, vec![(Format::Q8_0, experts, "experts"), (Format::Q8_0, |_| attention(Kv::F16), "attention")])
+}
+
+fn check_cases(device: &Device, cases: Vec<Case>) -> Vec<Check> {
     let gpu = GpuOptions { resident_percent: Some(75), fixed_placement: true, ..GpuOptions::default() };
     let run = || -> Result<Vec<Check>> {
         let card = Arc::new(Card::new(device, &MachineOptions { gpu, ..MachineOptions::default() })?);
-        let mut cases: Vec<_> =
-            formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
-        cases.push((Format::Q8_0, |_| attention(Kv::F16), "attention"));
-        cases.push((Format::Q8_0, |_| attention(Kv::Q8), "attention in 8 bits"));
-        cases.push((Format::Q8_0, blocks, "streams and blocks"));
-        let place = |&(format, body, _): &(Format, fn(Format) -> Plan, _)| {
-            Placed::of(&card, [body(format), head(format)], None, format)
-        };
+        let place = |&(format, body, _): &Case| Placed::of(&card, [body(format), head(format)], None, format);
         let placed = cases.iter().map(place).collect::<Result<Vec<_>>>()?;
         let few = placed.iter().flat_map(|placed| placed.few.as_flattened()).flat_map(|program| &program.sources);
         let passes = placed.iter().zip(&cases).filter(|(_, case)| case.0 == Format::Q8_0);
         device.compile(&Vec::from_iter(few.chain(passes.flat_map(|(placed, _)| &placed.pass.sources)).cloned()))?;
 
-        let check = |((format, body, name), placed): ((Format, fn(Format) -> Plan, &str), _)| {
+        let check = |((format, body, name), placed): (Case, _)| {
             let name = format!("fused {name}, {}", format.name());
             compare(&card, placed, [body(format), head(format)], format)
                 .map_or_else(|error| Check::failed(&name, error), |[got, want]| Check::compare(&name, &got, &want))

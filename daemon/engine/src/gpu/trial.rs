@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use hearth_quant::{Check, Format};
+use hearth_quant::Check;
 
 use super::Card;
 use crate::runner::{Error, Result};
@@ -24,7 +24,7 @@ pub fn admit(card: &Card, cache_dir: &Path) -> Result<()> {
     let record = cache_dir.join("kernels").join(format!("trial-1-{:032x}", device.fingerprint()?));
     let trial = || {
         log::info!("checking that {name} computes right, as this is its first use");
-        [hearth_gpu::check::quick(device), super::check(device, &[Format::Q8_0])].concat()
+        [hearth_gpu::check::quick(device), super::check::quick(device)].concat()
     };
     if device.memory()?.free < ROOM {
         return Err(Error::Unfit(format!("other programs hold all the memory of {name}")));

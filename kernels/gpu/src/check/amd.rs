@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use crate::compile::on_all_cores;
+use crate::hip::rtc::figure;
 use crate::{Hiprtc, Options, Source};
 
 /// An instruction set of each kind, with its instructions for products of bytes and of halves.
@@ -15,7 +16,7 @@ pub const TARGETS: [(&str, [&str; 2]); 4] = [
 
 /// The kernels that must have each of those two instructions.
 const USERS: [&[&str]; 2] = [
-    &["primitives", "products", "experts_up", "experts_down"],
+    &["primitives", "products", "experts_begin", "experts_end"],
     &[
         "attention_attend",
         "delta_chunks",
@@ -49,7 +50,7 @@ pub fn faults(sources: &[Source], quick: bool) -> Vec<String> {
         let mut wanted = instructions.iter().zip(USERS).filter(|(_, users)| !floats && users.contains(&name.as_str()));
         match wanted.find(|(instruction, _)| !listing.contains(**instruction)) {
             Some((instruction, _)) => Some(format!("{arch}: {name} lacks {instruction}:\n{text}")),
-            None => (takes.stack > 0).then(|| format!("{arch}: {name} spills {} bytes:\n{text}", takes.stack)),
+            None => (figure(&code, ".vgpr_spill_count") != Some(0)).then(|| format!("{arch}: {name} spills:\n{text}")),
         }
     };
     on_all_cores(&jobs, fault).into_iter().flatten().collect()

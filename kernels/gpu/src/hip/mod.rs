@@ -1,7 +1,7 @@
 //! AMD's driver, loaded at run time.
 
 mod api;
-mod rtc;
+pub(crate) mod rtc;
 #[cfg(test)]
 mod tests;
 

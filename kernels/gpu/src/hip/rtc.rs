@@ -90,17 +90,19 @@ impl Compiler for Hiprtc {
     }
 }
 
-/// What the one kernel of a code object takes. Its metadata is MessagePack, in which a number follows its key.
+/// A figure of a code object's one kernel. The metadata is MessagePack, in which a number follows its key.
+pub(crate) fn figure(code: &[u8], key: &str) -> Option<usize> {
+    match code[code.windows(key.len()).position(|bytes| bytes == key.as_bytes())? + key.len()..] {
+        [small @ ..0x80, ..] | [0xcc, small, ..] => Some(small.into()),
+        [0xcd, high, low, ..] => Some(u16::from_be_bytes([high, low]).into()),
+        [0xce, a, b, c, d, ..] => Some(u32::from_be_bytes([a, b, c, d]) as usize),
+        _ => None,
+    }
+}
+
 pub(super) fn resources(name: &str, code: &[u8]) -> Result<Resources> {
-    let number = |key: &str| {
-        let at = code.windows(key.len()).position(|bytes| bytes == key.as_bytes()).map(|at| at + key.len());
-        match at.map(|at| &code[at..]) {
-            Some(&[small @ ..0x80, ..] | &[0xcc, small, ..]) => Ok(small.into()),
-            Some(&[0xcd, high, low, ..]) => Ok(u16::from_be_bytes([high, low]).into()),
-            Some(&[0xce, a, b, c, d, ..]) => Ok(u32::from_be_bytes([a, b, c, d]) as usize),
-            _ => Err(Error::Compile { name: name.into(), log: format!("its code object lacks {key}") }),
-        }
-    };
+    let lacks = |key| Error::Compile { name: name.into(), log: format!("its code object lacks {key}") };
+    let number = |key| figure(code, key).ok_or_else(|| lacks(key));
     Ok(Resources {
         registers: number(".vgpr_count")?,
         stack: number(".private_segment_fixed_size")?,
