@@ -92,6 +92,12 @@ fn prefetch<const HINT: i32>(_address: usize) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<HINT>(std::ptr::without_provenance(_address));
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults. The operations 0 and 2 are loads into the first and the second level.
+    unsafe {
+        std::arch::asm!("prfm #{}, [{}]", const 2 * (3 - HINT), in(reg) _address,
+            options(nomem, nostack, preserves_flags));
+    }
 }
 
 /// Has the pages of some addresses looked up. That takes as long as reading them, unless many lookups overlap.

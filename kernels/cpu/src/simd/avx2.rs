@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::pod_read_unaligned;
 
-use super::{Codebook, Grid, Integers, MAX_LANES, Vector, four};
+use super::{Grid, Integers, MAX_LANES, Vector, four};
 
 #[derive(Clone, Copy)]
 pub struct Avx2<const VNNI: bool>(__m256);
@@ -162,16 +162,6 @@ impl<const VNNI: bool> Integers for Avx2<VNNI> {
                 sums[0] = Self::of(opaque(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))));
             }
         }
-    }
-
-    /// Loads one by one, since gathers are slower on most of these processors.
-    #[inline(always)]
-    fn look_up<const N: usize>(book: &Codebook<N>, codes: &[u8], ninth: &[u8]) -> [Self; 4] {
-        let entry = |at: usize| {
-            let ninth = if N > 256 { usize::from(ninth[at / 8] >> (at % 8) & 1) } else { 0 };
-            book.entries[usize::from(codes[at]) | ninth << 8]
-        };
-        four!(|code| Self::ints(|lane| entry(4 * lane + code)))
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@
 //! [`dispatch!`] names the types, given a [`Level`], which exists only if the CPU has it.
 
 /// Defines methods that are intrinsics and nothing else.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -20,6 +20,8 @@ macro_rules! intrinsics {
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod plain;
 
 use std::fmt;
@@ -37,6 +39,8 @@ pub(crate) enum Set {
     AvxVnni,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl Level {
@@ -50,6 +54,8 @@ impl Level {
             (Set::AvxVnni, avx2::detected(true)),
             #[cfg(target_arch = "x86_64")]
             (Set::Avx512, avx512::detected()),
+            #[cfg(target_arch = "aarch64")]
+            (Set::Neon, neon::detected()),
         ];
         sets.into_iter().filter_map(|(set, detected)| detected.then_some(Level(set))).collect()
     }
@@ -70,6 +76,8 @@ impl fmt::Display for Level {
             Set::AvxVnni => "AVX-VNNI",
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 => "AVX-512 VNNI",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => "NEON",
         })
     }
 }
@@ -102,6 +110,11 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Set::Avx512 => {
                 type $V = $crate::simd::avx512::Avx512;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Set::Neon => {
+                type $V = $crate::simd::neon::Neon;
                 $body
             }
         }
@@ -212,8 +225,16 @@ pub trait Integers: Vector {
     /// [`Self::VNNI`], 8-bit codes are signed.
     fn dot(sums: &mut [Self; 2], codes: Self, x: Self, bits: u32, step: usize, steps: usize);
     /// In vector `j`, lane `l` holds the codebook's entry for byte `4l + j` of `codes`. A codebook of 512 entries
-    /// takes the ninth bit from bit `4l + j` of `ninth`.
-    fn look_up<const N: usize>(book: &Codebook<N>, codes: &[u8], ninth: &[u8]) -> [Self; 4];
+    /// takes the ninth bit from bit `4l + j` of `ninth`. Single loads beat most processors' AVX2 gathers.
+    #[inline(always)]
+    fn look_up<const N: usize>(book: &Codebook<N>, codes: &[u8], ninth: &[u8]) -> [Self; 4] {
+        let entry = |at: usize| {
+            let ninth = if N > 256 { usize::from(ninth[at / 8] >> (at % 8) & 1) } else { 0 };
+            book.entries[usize::from(codes[at]) | ninth << 8]
+        };
+        four!(|code| Self::ints(|lane| entry(4 * lane + code)))
+    }
+
     /// Replaces each half of each lane, which is less than `N`, by that entry of the grid.
     fn look_up_halves<const N: usize>(self, grid: &Grid<N>) -> Self;
 
@@ -271,6 +292,7 @@ pub(crate) use four;
 
 /// Entries of four bytes, each of which is one of at most 8 magnitudes.
 #[repr(C, align(64))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "some forms serve only x86"))]
 pub struct Codebook<const N: usize> {
     /// The low and the high byte of each entry as four 4-bit indices, which is small enough for registers.
     planes: [[u8; N]; 2],
@@ -296,6 +318,7 @@ impl<const N: usize> Codebook<N> {
 
 /// Entries of 16 bits, a multiple of 64 of them.
 #[repr(C, align(64))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "some forms serve only x86"))]
 pub struct Grid<const N: usize> {
     entries: [u16; N],
     /// Each entry in both halves of a lane, since whole lanes are the cheapest to load.
