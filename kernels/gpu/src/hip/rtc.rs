@@ -10,13 +10,16 @@ use crate::compile::Compiler;
 use crate::{Capabilities, Error, Options, Resources, Result, Source};
 
 const FILES: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "hiprtc07", "hiprtc06"];
-const FLAGS: [&str; 7] = [
+const FLAGS: [&str; 9] = [
     "-std=c++20",
     "-O3",
     "-w",
     "-Wno-c++11-narrowing",
     "-fno-strict-aliasing",
     "-fno-slp-vectorize",
+    // Otherwise RDNA 2's long products are not unrolled, and their sums end up in memory.
+    "-mllvm",
+    "-pragma-unroll-threshold=1000000",
     "-fgpu-flush-denormals-to-zero",
 ];
 
