@@ -7,6 +7,7 @@ log-probabilities that transformers gave: the block is made of the same attentio
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -122,7 +123,7 @@ def write(path: Path) -> None:
     error = (got - torch.tensor(expected["top_logprobs"][: len(ids)])).abs().max()
     assert error < 1e-4, f"the model differs from transformers' by {error}"
 
-    cases = []
+    cases: list[dict[str, Any]] = []
     for start in STARTS:
         states, top_ids, top_logprobs = functional.pad(hidden[:start], (0, 0, 1, 0)), [], []
         for _ in range(GUESSES):

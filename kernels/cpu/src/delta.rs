@@ -26,7 +26,8 @@ pub fn delta_state_len(with: &Delta) -> usize {
 }
 
 impl Kernels {
-    /// Advances one sequence's `state`, unless the tokens are `tentative`. `inputs` gives a token's `[q, k, v, log_decay, beta]`.
+    /// Advances one sequence's `state`, unless the tokens are `tentative`.
+    /// `inputs` gives a token's `[q, k, v, log_decay, beta]`.
     pub fn delta_rule<'a>(
         &mut self,
         with: &Delta,

@@ -184,8 +184,9 @@ fn awkward_schemas_are_accepted_or_named() {
 #[test]
 fn what_a_schema_forces_is_offered_as_guesses_that_its_masks_allow() {
     let model = Model::of_family("qwen3");
-    let properties = json!({"a_rather_long_name": {"type": "boolean"}});
-    let shape = json!({"type": "object", "properties": properties, "required": ["a_rather_long_name"], "additionalProperties": false});
+    let name = "a_rather_long_name";
+    let properties = json!({name: {"type": "boolean"}});
+    let shape = json!({"type": "object", "properties": properties, "required": [name], "additionalProperties": false});
     let mut guide = model.prepare(schema(shape, true, hello())).unwrap().constraint.unwrap();
     let tokenizer = &model.codec.tokenizer;
     tokenizer.encode("Hm.</think>{\"").unwrap().into_iter().for_each(|token| guide.accept(token).unwrap());

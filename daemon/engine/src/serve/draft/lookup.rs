@@ -13,7 +13,7 @@ const PRIORS: [(usize, f64); 6] = [(2, 0.25), (3, 0.35), (4, 0.5), (6, 0.65), (1
 
 /// An index of one sequence. Every token tests its guess, whether or not a step did, so its odds cost nothing to learn.
 pub struct Lookup {
-    /// For two tokens, the last position that follows them. For each position, the one before it with the same two, or 0.
+    /// For two tokens, the last position that follows them. For each position, the previous such one, or 0.
     latest: HashMap<[u32; 2], u32>,
     earlier: Vec<u32>,
     /// The position that the next token is guessed from, and how many tokens before it match. None do below 2.

@@ -126,8 +126,8 @@ impl Drafter {
         (&self.chances, self.guesses.is_empty())
     }
 
-    /// Has the draft block make `count` guesses at what follows `token`, unless there are others. `step` gives its guess
-    /// after a token that follows so many guesses. Returns how many it made.
+    /// Has the draft block make `count` guesses at what follows `token`, unless there are others. `step` gives its
+    /// guess after a token that follows so many guesses. Returns how many it made.
     pub fn make(
         &mut self,
         count: usize,
