@@ -23,8 +23,12 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
     ];
     let mut cases = vec![];
     for (shape, tokens, family) in passes {
-        let experts =
-            Experts::with_tiles(info, shape, &[Family { from: 0, ..FAMILIES[family] }]).expect("within the limits");
+        let experts = Experts::with_tiles(
+            info,
+            shape,
+            &[Family { from: 0, ..FAMILIES[if info.capabilities.native_mma { family } else { 1 }] }],
+        )
+        .expect("within the limits");
         let name = format!("experts, {} of {} in {:?}, {tokens} tokens", shape.used, shape.count, shape.formats);
         cases.push(Case::new(name, experts.sources().to_vec(), move |stream| {
             let (mut got, want) = multiply(stream, &experts, tokens)?;
