@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time what a user waits for beside plain reading and writing, on two models from synth.py. Prints one JSON object.
 
-    HEARTH_BIN=target/release/hearth PYTHONPATH=tests tests/bench/waits.py q4.gguf q3.gguf -- --vram-mib 8192
+HEARTH_BIN=target/release/hearth PYTHONPATH=tests tests/bench/waits.py q4.gguf q3.gguf -- --vram-mib 8192
 """
 
 import argparse

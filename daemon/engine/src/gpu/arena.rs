@@ -99,7 +99,7 @@ impl Ledger {
         let mut top = self.span.end;
         let leases = self.leases.iter().rev().map(|(&start, &end)| start..end);
         leases
-            .chain([self.span.start..self.span.start])
+            .chain(std::iter::once(self.span.start..self.span.start))
             .map(move |lease| lease.end..std::mem::replace(&mut top, lease.start))
     }
 

@@ -29,9 +29,12 @@ pub enum Mode {
     Pass,
 }
 
+/// Queues some work for a step.
+type Queue = Box<dyn Fn(&Frame) -> Result<()>>;
+
 pub enum Task {
     /// Needs nothing of the host.
-    Launch(Box<dyn Fn(&Frame) -> Result<()>>),
+    Launch(Queue),
     /// Routes a few tokens, posts their misses and begins the card's share.
     Up(Up),
     /// The next kernel needs the CPU's share of this expert layer.
