@@ -20,9 +20,6 @@ const VOCABULARY: usize = 301;
 /// A format, the body to run in it, and that body's name.
 type Case = (Format, fn(Format) -> Plan, &'static str);
 
-/// A format, the plan of a body in it, and a name.
-type Case = Case;
-
 /// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and the other steps too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     let mut cases: Vec<Case> =
