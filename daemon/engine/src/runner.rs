@@ -192,11 +192,10 @@ impl Runner {
         }
     }
 
-    /// Whether parts may be tentative. They may not where a step of the model cannot be undone, nor where replies must
-    /// repeat bit for bit: a token's last bits depend on how many share its step, and that on measured times.
+    /// Whether parts may be tentative. They may not where replies must repeat bit for bit: a token's last bits depend on
+    /// how many share its step, and that on measured times.
     pub fn can_guess(&self) -> bool {
-        let on_card = self.card().is_none_or(gpu::Model::can_undo);
-        !self.repeatable && on_card && self.first_layers.as_ref().is_none_or(Segment::can_undo)
+        !self.repeatable
     }
 
     /// Whether the model's own draft block is loaded.

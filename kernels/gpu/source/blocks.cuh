@@ -19,10 +19,10 @@ DEVICE void append_block(Row row, const Part* parts, const Token* tokens, u64 of
 
 // Pools rows as `hearth_plugin::Pooling` says, over BLOCKS blocks. The grid is (token, SIZE channels).
 //
-// A sequence keeps its last inputs in a ring of pairs of value and score. The threads of a part's first token do all
-// that needs the ring and then renew it, each for its own channel, so nothing races. `input(row, position, column)`
-// gives a pair of this step.
-template <int SIZE, int SPAN, int BLOCKS, class Input>
+// A sequence keeps its last inputs in a ring of RING rows of pairs of value and score. The threads of a part's first
+// token do all that needs the ring and then renew it, each for its own channel, so nothing races.
+// `input(row, position, column)` gives a pair of this step.
+template <int SIZE, int SPAN, int BLOCKS, int RING, class Input>
 DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out, Input input) {
     constexpr int WIDTH = BLOCKS * SIZE, KEPT = BLOCKS * SPAN;
     dependent_release();
@@ -30,7 +30,7 @@ DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out,
     const Part part = parts[token.part];
     const int channel = blockIdx.y * blockDim.x + threadIdx.x, end = part.start + part.len;
     dependent_wait();
-    if (channel >= SIZE || token.position >= end) return; // A part that is redone may have lost its last tokens.
+    if (channel >= SIZE) return;
 
     float2* ring = (float2*)(part.block + offset);
     const auto row_of = [&](int position) { return (i64)part.first_row + position - part.start; };
@@ -38,7 +38,7 @@ DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out,
         float top = -1e30f, weights = 0, sum = 0;
         _Pragma("unroll 8") for (int i = last < KEPT - 1 ? SPAN : 0; i < KEPT; i++) {
             const int position = last + 1 - KEPT + i, column = i / SPAN * SIZE + channel;
-            const float2 pair = position < part.start ? ring[position % KEPT * WIDTH + column]
+            const float2 pair = position < part.start ? ring[position % RING * WIDTH + column]
                                                       : input(row_of(position), position, column);
             const float higher = fmaxf(top, pair.y), keep = fast_exp(top - higher), weight = fast_exp(pair.y - higher);
             top = higher, weights = weights * keep + weight, sum = sum * keep + weight * pair.x;
@@ -51,10 +51,9 @@ DEVICE void pool(const Part* parts, const Token* tokens, u64 offset, float* out,
     else if (token.position >= whole) mean(token.position);
     if (token.position != part.start) return;
     NO_UNROLL for (int last = part.start / SPAN * SPAN + SPAN - 1; last < min(end, whole); last += SPAN) mean(last);
-    if (part.tentative) return;
-    _Pragma("unroll 4") for (int position = max(part.start, end - KEPT); position < end; position++) {
+    _Pragma("unroll 4") for (int position = max(part.start, end - RING); position < end; position++) {
         UNROLL for (int column = channel; column < WIDTH; column += SIZE) {
-            ring[position % KEPT * WIDTH + column] = input(row_of(position), position, column);
+            ring[position % RING * WIDTH + column] = input(row_of(position), position, column);
         }
     }
 }

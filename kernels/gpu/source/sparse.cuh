@@ -6,7 +6,7 @@
 // team's partial scores, pass through shared memory.
 //
 // S has HEADS, KV_HEADS, SIZE and HAS_VALUES; the SPAN, WINDOW, BLOCKS and CHOSEN of `hearth_quant::sparse::Reach`,
-// 0 for none; and the tile's BANDS, TEAM and KEYS.
+// 0 for none; the rows in a window's RING; and the tile's BANDS, TEAM and KEYS.
 #pragma once
 #include "attention.cuh"
 #include "blocks.cuh"
@@ -31,17 +31,16 @@ struct SparseArgs {
 // The list of token blockIdx.x. A row holds each head's key, and then each head's value if they differ.
 template <class S> struct List {
     static constexpr int WIDTH = S::KV_HEADS * S::SIZE * (1 + S::HAS_VALUES), RECORD = S::SIZE + 4;
-    static constexpr int RING = S::WINDOW > 0 ? S::WINDOW : 1;
     const SparseArgs& args;
     const int position = args.tokens[blockIdx.x].position;
     const Part part = args.parts[args.tokens[blockIdx.x].part];
-    const int recent = S::WINDOW > 0 ? min(position + 1, RING) : (position + 1) % S::SPAN;
+    const int recent = S::WINDOW > 0 ? min(position + 1, S::WINDOW) : (position + 1) % S::SPAN;
     const int blocks = min((position + 1) / S::SPAN, S::CHOSEN > 0 ? S::CHOSEN : position + 1);
     const int count = recent + blocks * (S::BLOCKS == Blocks::Tokens ? S::SPAN : S::BLOCKS == Blocks::Pooled);
     // Rows for each split.
     const int stretch = ceil_div(ceil_div(count, S::KEYS), args.splits) * S::KEYS;
 
-    DEVICE u16* kept(int at) const { return (u16*)(part.block + args.ring_offset) + at % RING * WIDTH; }
+    DEVICE u16* kept(int at) const { return (u16*)(part.block + args.ring_offset) + at % S::RING * WIDTH; }
 
     DEVICE const u16* token(int at) const {
         if (S::WINDOW == 0) return paged_row<1, WIDTH>(part, args.page_offset, at);
@@ -199,7 +198,7 @@ template <class S> DEVICE void finish_list(const SparseArgs& args) {
     const List<S> list{args};
     dependent_wait();
     if (blockIdx.y == 0) {
-        if (S::WINDOW == 0 || list.position + S::WINDOW < list.part.start + list.part.len) return;
+        if (S::WINDOW == 0 || list.position + S::RING < list.part.start + list.part.len) return;
         for (int i = threadIdx.x; i < list.WIDTH / 8; i += blockDim.x) {
             ((uint4*)list.kept(list.position))[i] = ((const uint4*)list.token(list.position))[i];
         }

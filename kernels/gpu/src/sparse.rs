@@ -87,11 +87,12 @@ impl Sparse {
                 "#include \"sparse.cuh\"
 struct S {{
     static constexpr int HEADS = {heads}, KV_HEADS = {kv_heads}, SIZE = {size}, HAS_VALUES = {has_values}, SPAN = {},
-        WINDOW = {}, CHOSEN = {}, BANDS = {bands}, TEAM = {team}, KEYS = {keys}, SHARED = {};
+        WINDOW = {}, RING = {}, CHOSEN = {}, BANDS = {bands}, TEAM = {team}, KEYS = {keys}, SHARED = {};
     static constexpr Blocks BLOCKS = Blocks::{:?};\n}};
 KERNEL({threads}, 1) {name}_kernel(SparseArgs args) {{ {name}<S>(args); }}",
                 reach.span,
                 reach.window.unwrap_or(0),
+                reach.ring().max(1),
                 reach.chosen.unwrap_or(0),
                 shared(keys),
                 reach.blocks

@@ -2,6 +2,9 @@
 
 use crate::{Heads, random, reference};
 
+/// A ring holds this many rows more than it must, so that as many last tokens can be taken back.
+pub const SPARE_ROWS: usize = 8;
+
 /// The rows that the tokens of a layer see. A block is `span` tokens from a multiple of `span` on.
 #[derive(Clone, Copy, Debug)]
 pub struct Reach {
@@ -36,6 +39,11 @@ pub enum Seen {
 }
 
 impl Reach {
+    /// The rows in its window's ring, where each lies at its position modulo that number.
+    pub fn ring(&self) -> usize {
+        self.window.map_or(0, |window| window + SPARE_ROWS)
+    }
+
     /// The number of rows that the token at `position` sees.
     pub fn count(&self, position: usize) -> usize {
         let blocks = ((position + 1) / self.span).min(self.chosen.unwrap_or(usize::MAX));

@@ -137,11 +137,6 @@ impl Segment {
         std::mem::swap(&mut self.buffers, &mut self.kept);
     }
 
-    /// Whether it can run tentative parts.
-    pub fn can_undo(&self) -> bool {
-        self.plan.can_undo()
-    }
-
     fn run_steps(&mut self, parts: &mut [Part], tokens: usize, chosen: fn(&Step) -> bool) {
         let Segment { plan, work, .. } = self;
         let (offsets, width) = &self.layouts[usize::from(!self.tried.1.is_empty())];

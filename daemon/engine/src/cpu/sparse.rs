@@ -15,9 +15,9 @@ use crate::state::{PAGE, Part};
 impl Work {
     pub fn pool_blocks(&self, step: &Pool, rows: &Rows, parts: &mut [Part], block: &Range<usize>, out: &mut [f32]) {
         let (&Pool { span, blocks, .. }, width, level) = (step, step.x.width, rows.level);
-        let (size, kept) = (width / blocks, blocks * span);
+        let (size, kept, places) = (width / blocks, blocks * span, step.ring());
         for (tokens, part) in placed(parts) {
-            let (start, renewed, ring) = (part.start, if part.tentative { 0 } else { kept }, fixed::<f32>(part, block));
+            let (start, ring) = (part.start, fixed::<f32>(part, block));
             // A token's values, and then its scores.
             let read = |position: usize, to: &mut [f32]| {
                 let ((values, scores), token) = (to.split_at_mut(width), tokens.start + position - start);
@@ -40,7 +40,7 @@ impl Work {
                     let mut halves = vec![];
                     for (position, input) in (end.saturating_sub(kept)..end).zip(inputs.chunks_mut(2 * width)) {
                         match position < start {
-                            true => input.copy_from_slice(&ring[position % kept * 2 * width..][..2 * width]),
+                            true => input.copy_from_slice(&ring[position % places * 2 * width..][..2 * width]),
                             false => read(position, input),
                         }
                         let (first, (values, scores)) =
@@ -62,8 +62,8 @@ impl Work {
                     out.iter_mut().zip(sums).for_each(|(out, sum)| *out /= *sum);
                 });
             });
-            for position in (start..start + tokens.len()).rev().take(renewed) {
-                read(position, &mut ring[position % kept * 2 * width..][..2 * width]);
+            for position in (start..start + tokens.len()).rev().take(places) {
+                read(position, &mut ring[position % places * 2 * width..][..2 * width]);
             }
         }
     }
@@ -123,7 +123,7 @@ impl Work {
                 let chosen = step.chosen.map(|view| rows.view(view, tokens.start + token));
                 let (rows, at) = match (reach.row(start + token, chosen, index), step.window) {
                     (Seen::Token(position), Some(_)) if position >= start => (fresh, position - start),
-                    (Seen::Token(position), Some(window)) => (kept, position % window),
+                    (Seen::Token(position), Some(_)) => (kept, position % reach.ring()),
                     (Seen::Token(index) | Seen::Block(index), _) => (pages[index / each], index % each),
                 };
                 &rows[at * width..][..width]
@@ -132,9 +132,8 @@ impl Work {
             let q = &q[tokens.start * step.q.width..tokens.end * step.q.width];
             self.kernels.attend_lists(&step.heads(), q, &counts, &row, cut(out, &tokens, step.q.width));
 
-            let window = step.window.unwrap_or(0);
-            for (token, row) in fresh.chunks(width).enumerate().rev().take(window) {
-                ring[(start + token) % window * width..][..width].copy_from_slice(row);
+            for (token, row) in fresh.chunks(width).enumerate().rev().take(reach.ring()) {
+                ring[(start + token) % reach.ring() * width..][..width].copy_from_slice(row);
             }
         }
     }

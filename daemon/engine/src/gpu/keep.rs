@@ -8,14 +8,9 @@ use crate::runner::Result;
 use crate::state::Part;
 
 impl Model {
-    /// Whether it can run tentative parts.
-    pub fn can_undo(&self) -> bool {
-        self.few[0][0].redone.is_some()
-    }
-
     /// See [`Runner::keep`](crate::Runner::keep). The last step's buffers still hold what these tasks read.
     pub fn keep(&mut self, kept: &[Part]) -> Result<()> {
-        if self.few[0][0].redone.as_ref().is_none_or(Vec::is_empty) {
+        if self.few[0][0].redone.is_empty() {
             return Ok(());
         }
         let (tokens, parts) = self.delivery.describe_kept(kept, &self.bases);
@@ -23,10 +18,8 @@ impl Model {
         let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts, stamps: None };
         let graph = match self.keeping.entry((tokens, parts)) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(
-                stream
-                    .capture(|| body.redone.iter().flatten().try_for_each(|&task| body.tasks[task].0.queue(&frame)))?,
-            ),
+            Entry::Vacant(entry) => entry
+                .insert(stream.capture(|| body.redone.iter().try_for_each(|&task| body.tasks[task].0.queue(&frame)))?),
         };
         // Outside the graph, since the very first task reads the description before it waits for anything.
         self.delivery.begin(&Frame { tokens: 0, ..frame }, 0)?;

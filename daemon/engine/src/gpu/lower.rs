@@ -75,8 +75,8 @@ pub struct Program {
     pub state: [usize; 2],
     /// What the host has to look up for it.
     pub lookups: Vec<Lookup>,
-    /// The tasks that run again on the tokens of a tentative part that stand, if it can run such parts.
-    pub redone: Option<Vec<usize>>,
+    /// The tasks that run again on the tokens of a tentative part that stand.
+    pub redone: Vec<usize>,
 }
 
 impl Program {
@@ -122,7 +122,7 @@ impl<'a> Lowering<'a> {
             sizes,
             state: [page, 0],
             lookups: vec![],
-            redone: plan.can_undo().then(Vec::new),
+            redone: vec![],
         };
         let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, cost: Cost::default() };
         for (index, step) in plan.steps.iter().enumerate() {
@@ -168,7 +168,7 @@ impl Writer<'_, '_> {
             (Step::Experts(step), Mode::Pass) => self.pass_experts(step)?,
         }
         if step.is_redone() && self.mode != Mode::Pass {
-            self.program.redone.iter_mut().for_each(|redone| redone.extend(tasks..self.program.tasks.len()));
+            self.program.redone.extend(tasks..self.program.tasks.len());
             self.program.lives[buffers..].iter_mut().for_each(|life| *life = *life.start()..=usize::MAX);
         }
         self.layer += usize::from(matches!(step, Step::Experts(_)));

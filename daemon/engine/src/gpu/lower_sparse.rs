@@ -73,8 +73,9 @@ impl Writer<'_, '_> {
         }
         let [offset, out] = [Operand::Value(offset as u64), Operand::Buffer(step.out)].map(|it| code.argument(it));
         let body = format!(
-            "pool<{size}, {span}, {blocks}>({}, {offset}, (float*){out},
+            "pool<{size}, {span}, {blocks}, {}>({}, {offset}, (float*){out},
     [&](i64 row, int position, int column) {{ return float2{{{value}, {score}}}; }});",
+            step.ring(),
             step_of(&mut code)
         );
         let kernel = code.kernel("pool_blocks", "blocks.cuh", &format!("{POOL_THREADS}, 1"), &body);

@@ -22,7 +22,6 @@ pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Activation, Kv, Matrix, Mixing, Stack};
 pub use lookup::Lookup;
 pub use sparse::{Pool, Select, Sparse};
-pub use undo::Undo;
 
 /// A stretch of a model that takes one row per token and gives one.
 pub struct Plan {

@@ -3,7 +3,7 @@
 use hearth_models::Gguf;
 use hearth_plugin::{Op, Pooling, Selection};
 use hearth_quant::Heads;
-use hearth_quant::sparse::{Blocks, Reach};
+use hearth_quant::sparse::{Blocks, Reach, SPARE_ROWS};
 
 use super::check::{WIDEST_WINDOW, ensure};
 use super::{Buffer, Expr, Vector, View, weights};
@@ -56,9 +56,14 @@ pub struct Sparse {
 }
 
 impl Pool {
-    /// Bytes of a sequence's last inputs, as pairs of value and score.
+    /// The rows in the ring of a sequence's last inputs.
+    pub fn ring(&self) -> usize {
+        self.blocks * self.span + SPARE_ROWS
+    }
+
+    /// Bytes of that ring, as pairs of value and score.
     pub fn ring_bytes(&self) -> usize {
-        8 * self.blocks * self.span * self.x.width
+        8 * self.ring() * self.x.width
     }
 }
 
@@ -98,7 +103,7 @@ impl Sparse {
             Blocks::Pooled => PAGE / self.span,
             Blocks::Tokens => PAGE,
         };
-        [paged, self.window.unwrap_or(0)].map(|rows| 2 * rows * self.row_width())
+        [paged, self.reach().ring()].map(|rows| 2 * rows * self.row_width())
     }
 }
 

@@ -2,42 +2,26 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Buffer, Plan, Step};
+use hearth_quant::sparse::SPARE_ROWS;
 
-/// What it takes to leave a step's state as of any one of a few tokens. A model with a step for which there is no way
-/// is never given a guess.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Undo {
-    /// Nothing: it has no state, or rows by position, which the right tokens will overwrite before any is read.
-    Free,
-    /// A tentative part leaves its state alone. Its buffers are kept, and it runs again on the tokens that stand.
-    Redo,
-}
+use super::{Buffer, Plan, Step};
+use crate::runner::FEW;
+
+const _: () = assert!(FEW <= SPARE_ROWS);
 
 impl Step {
-    /// How it is taken back, if it can be.
-    pub fn undo(&self) -> Option<Undo> {
-        match self {
-            Step::Store { .. } | Step::Products { .. } | Step::Experts(_) | Step::Attention(_) => Some(Undo::Free),
-            // Its ring holds no more than the window, so a guess would replace a row that is still needed.
-            Step::Sparse(step) if step.window.is_some() => None,
-            Step::Select(_) | Step::Sparse(_) => Some(Undo::Free),
-            Step::Conv(_) | Step::DeltaRule(_) | Step::Pool(_) | Step::Lookup { .. } => Some(Undo::Redo),
-        }
-    }
-
-    /// Whether it runs again on the tokens of a tentative part that stand.
+    /// Whether a tentative part leaves its state alone, so that it runs again on the tokens that stand. Other steps
+    /// write rows by position, in pages or in rings with rows to spare, and the right tokens overwrite them.
     pub fn is_redone(&self) -> bool {
-        self.undo() == Some(Undo::Redo)
+        match self {
+            Step::Store { .. } | Step::Products { .. } | Step::Experts(_) => false,
+            Step::Attention(_) | Step::Pool(_) | Step::Select(_) | Step::Sparse(_) => false,
+            Step::Conv(_) | Step::DeltaRule(_) | Step::Lookup { .. } => true,
+        }
     }
 }
 
 impl Plan {
-    /// Whether it can run tentative parts.
-    pub fn can_undo(&self) -> bool {
-        self.steps.iter().all(|step| step.undo().is_some())
-    }
-
     /// The buffers of the steps that are redone, some perhaps twice.
     pub fn redone_buffers(&self) -> impl Iterator<Item = Buffer> {
         self.steps.iter().filter(|step| step.is_redone()).flat_map(|step| [step.reads(), step.writes()].concat())

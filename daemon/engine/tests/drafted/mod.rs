@@ -28,6 +28,12 @@ fn wrong_guesses_leave_no_trace_in_any_family_on_the_emulator() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn wrong_guesses_leave_no_trace_in_rings_on_the_emulator() {
+    check(&emulated(resident(100)), &["deepseek4", "glm5-next"], PAGE - 12);
+}
+
+#[test]
 #[ignore = "needs a card"]
 fn card_forgets_wrong_guesses() {
     check(&card(resident(50)), &NAMES, 0);
@@ -64,10 +70,6 @@ fn check((machine, _): &SetUp, names: &[&str], from: usize) {
     for name in names {
         let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
         let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
-        if !runner.can_guess() {
-            println!("{name} is not drafted");
-            continue;
-        }
         let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
         let mut sequences = [(); 2].map(|()| Sequence::new(&mut runner, tokens.len()));
         let (mut random, until) = (fastrand::Rng::with_seed(7), if from > 0 { PAGE + 12 } else { tokens.len() - 20 });

@@ -77,7 +77,7 @@ fn greedy_replies_are_the_same_with_right_wrong_and_mixed_guesses() {
             (right, guessed - right)
         });
         let drafted = right.0 >= 4 && mixed.0 > 0 && mixed.1 > 0 && wrong.1 >= 4;
-        assert_eq!(drafted, name != "deepseek4", "{name}: {right:?}, {mixed:?}, {wrong:?}");
+        assert!(drafted, "{name}: {right:?}, {mixed:?}, {wrong:?}");
     }
 }
 

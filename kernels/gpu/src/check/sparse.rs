@@ -106,12 +106,12 @@ fn attend(stream: &Stream, kernels: &Sparse, shape: SparseShape, step: Step) -> 
     let (SparseShape { heads, kv_heads, size, has_values, reach }, device) = (shape, stream.device());
     let (width, most) = (kv_heads * size * (1 + usize::from(has_values)), reach.chosen.unwrap_or(0));
     // With a window there is one part, and the rows of its tokens repeat as the ring's do.
-    let window = reach.window.unwrap_or(1);
-    let (mut paged, mut recent) = (values(3 * PAGE * width, 1), values(window * width, 2));
+    let kept = reach.ring().max(1);
+    let (mut paged, mut recent) = (values(3 * PAGE * width, 1), values(kept * width, 2));
     let ring = device.buffer_of(&halves(&mut recent))?;
     let page_len = if reach.window.is_some() { PAGE / reach.span } else { PAGE } * width;
     let Described { parts, tokens, positions, _memory } = describe(device, step, &mut paged, page_len, ring.address())?;
-    let fresh = device.buffer_of(&halves(&mut recent[step[0].0 % window * width..]))?;
+    let fresh = device.buffer_of(&halves(&mut recent[step[0].0 % kept * width..]))?;
 
     let choice = |&at: &usize| (0..most).map(move |place| ((at + 1) / reach.span).saturating_sub(place + 1) as f32);
     let (chosen, sinks): (Vec<_>, _) = (positions.iter().flat_map(choice).collect(), values(heads, 3));
@@ -136,7 +136,7 @@ fn attend(stream: &Stream, kernels: &Sparse, shape: SparseShape, step: Step) -> 
     kernels.launch(stream, &inputs)?;
     let one = |((q, chosen), at): ((&[f32], &[f32]), usize)| {
         let row = |index| match reach.row(at, Some(chosen), index) {
-            Seen::Token(position) if reach.window.is_some() => &recent[position % window * width..][..width],
+            Seen::Token(position) if reach.window.is_some() => &recent[position % kept * width..][..width],
             Seen::Token(index) | Seen::Block(index) => &paged[index * width..][..width],
         };
         sparse::attention(&with, q, (0..reach.count(at)).map(row))
