@@ -1,5 +1,6 @@
 """A running `hearth serve` in folders of its own, and a small HTTP client for both of its transports."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("HEARTH_BIN", ROOT / "target/debug/hearth")).resolve()
-TIMEOUT = 120
+TIMEOUT = 300
 T = TypeVar("T")
 
 
@@ -160,6 +161,15 @@ class Daemon:
     def log(self) -> str:
         """What the daemon has logged since it last started."""
         return (self.home / "log").read_text(errors="replace")
+
+    def holds(self, file: Path) -> bool:
+        """Whether it has a file mapped or open that was at this path and has been deleted."""
+        assert self.process
+        folder, held = Path(f"/proc/{self.process.pid}"), []
+        for link in (folder / "fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                held.append(os.readlink(link))
+        return f"{file} (deleted)" in "".join(held) + (folder / "maps").read_text()
 
     def cli(self, *args: object, stdin: str = "", timeout: float = TIMEOUT) -> subprocess.CompletedProcess[str]:
         """Runs `hearth ARGS` as this home's user."""

@@ -1,6 +1,7 @@
 """Changes to the configuration and the plugins, while the daemon runs."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -119,3 +120,35 @@ def test_models_and_plugins_that_appear_are_taken_up(serve: Serve, actor: Path) 
     wait_for(lambda: about(daemon)["refused_plugins"])
     assert "other users can write to it" in daemon.cli("ps").stdout
     assert ask(daemon.tcp) == GREETING
+
+
+def test_a_model_whose_file_goes_is_let_go_without_a_request(serve: Serve, actor: Path) -> None:
+    daemon = serve()
+    folder, elsewhere = daemon.models_dir, daemon.home / "elsewhere"
+    elsewhere.mkdir()
+
+    def loaded() -> list[str]:
+        return [model["name"] for model in daemon.unix.call("/status")["models"]]
+
+    def place(path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copy2(actor, path))
+
+    nested, plain, target = place(folder / "owner/repo/nested.gguf"), place(folder / "plain.gguf"), elsewhere / "blob"
+    (folder / "linked.gguf").symlink_to(place(target))
+    os.utime(place(folder / "shadowed.gguf"), (0, 0))
+    place(folder / "last.gguf")
+    changes = {
+        "nested": lambda: shutil.rmtree(folder / "owner"),
+        # The copy has the same size and time.
+        "plain": lambda: place(elsewhere / "copy").replace(plain),
+        "linked": target.unlink,
+        "shadowed": lambda: place(folder / "new/shadowed.gguf"),
+        "last": lambda: daemon.config.write_text('models_dir = "absent"'),
+    }
+    assert [ask(daemon.tcp, model=name) for name in changes] == [GREETING] * len(changes)
+    for name, change in changes.items():
+        assert name in loaded()
+        change()
+        wait_for(lambda: name not in loaded())  # noqa: B023
+    wait_for(lambda: not any(map(daemon.holds, [nested, plain, target])))

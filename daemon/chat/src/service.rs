@@ -36,9 +36,11 @@ impl Service {
         Self(Arc::new(Shared { engine, config, shelf: Shelf::default() }))
     }
 
-    /// Replaces the configuration. Running requests keep the one that they began with.
+    /// Replaces the configuration, and withdraws the models that `library` no longer offers. Running requests keep the
+    /// configuration and the model that they began with.
     pub fn configure(&self, library: Library, plugins: Arc<Plugins>, settings: Settings) {
-        *lock(&self.0.config) = Arc::new(Config { library, plugins, settings });
+        *lock(&self.0.config) = Arc::new(Config { library: library.clone(), plugins, settings });
+        self.0.shelf.retain(|model| library.offers(model));
     }
 
     /// The engine behind it.

@@ -46,9 +46,19 @@ impl Opened {
 }
 
 impl Shelf {
+    /// Withdraws the models that fail a test, so that the engine lets go of them too.
+    pub fn retain(&self, keeps: impl Fn(&Model) -> bool) {
+        let all = Vec::from_iter(lock(&self.opened).values().map(|opened| opened.model.clone()));
+        for model in all.iter().filter(|model| !keeps(model)) {
+            log::info!(model = model.name.as_str(); "{} is gone or has changed", model.gguf.path().display());
+            model.gguf.withdraw();
+        }
+        lock(&self.opened).retain(|_, opened| !opened.model.gguf.is_withdrawn());
+    }
+
     pub fn open(&self, config: &Config, name: &str) -> Result<Arc<Opened>> {
-        // A file that is gone keeps its room on the disk for as long as it is mapped.
-        lock(&self.opened).retain(|_, opened| opened.model.gguf.is_current());
+        // Not every file system reports changes.
+        self.retain(|model| model.gguf.is_current());
         let model = self.resolve(config, name)?;
         let header = model.gguf.header();
         let own = config.settings.of(&model.name).template.as_deref();

@@ -17,6 +17,8 @@ pub struct MachineOptions {
     pub threads: Option<usize>,
     /// The most GPU memory that the process may hold. By default what is free, less a margin; 0 for no GPU.
     pub vram_mib: Option<usize>,
+    /// Bytes to leave to other programs beyond that margin, up to half of what is free.
+    pub spared: usize,
     /// Where compiled kernels are kept.
     pub cache_dir: PathBuf,
     /// Overrides of what is found out about the card.
@@ -93,6 +95,11 @@ impl Machine {
     /// Asks the driver, in microseconds. `None` unless a card is open and answers.
     pub fn fit(&self) -> Option<Fit> {
         self.card.try_lock().ok()?.as_ref()?.fit().ok()
+    }
+
+    /// Gives back the RAM that is pinned under files that have been closed.
+    pub fn sweep(&self) {
+        self.card.try_lock().iter().flat_map(|card| card.as_ref()).for_each(|card| card.sweep());
     }
 
     pub(crate) fn card(&self) -> Result<Option<Arc<Card>>> {

@@ -93,7 +93,7 @@ impl Runner {
             drafts = placed.drafts();
             let (cut, forecast) = (placed.cut, placed.forecast(&card, available, context));
             let model =
-                gpu::Model::load(&card, machine.pool(true), file.mappings(), placed, checked.table.rows, &mut context)?;
+                gpu::Model::load(&card, machine.pool(true), Some(file), placed, checked.table.rows, &mut context)?;
             Ok(Some(((cut, model), forecast)))
         });
         let (on_card, forecast) = unless_unfit(on_card)?.unzip();

@@ -61,15 +61,15 @@ impl Region {
 }
 
 /// One sequence's share of a step.
-pub struct Part<'a> {
+pub struct Part<'a, R = Region> {
     /// The new tokens; at least one.
     pub tokens: &'a [u32],
     /// The position of the first of them.
     pub start: usize,
     /// Pages for all positions up to the last new token. No other sequence writes to those that get new rows.
-    pub pages: &'a [Arc<Region>],
+    pub pages: &'a [Arc<R>],
     /// The fixed state as of `start`, which the step advances.
-    pub block: &'a mut Region,
+    pub block: &'a mut R,
     /// How many of the last tokens need logits.
     pub outputs: usize,
     /// Whether some of the tokens are guesses. The step then has at most [`FEW`](crate::FEW) tokens, and the state is

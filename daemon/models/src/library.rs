@@ -17,6 +17,8 @@ use crate::{Entry, Error, Gguf, Model, Plugin, Plugins, Result};
 const MAX_DEPTH: usize = 5;
 /// Ends the search of a folder that is huge, or whose links form loops.
 const MAX_VISITS: usize = 20_000;
+/// Subfolders of a folder that are watched though they hold no model. The system allows a user only so many watches.
+const MAX_WATCHED: usize = 1000;
 
 /// The models in some folders and their subfolders. Of two with one name, the one in the earlier folder counts, and
 /// within a folder the newer.
@@ -106,6 +108,21 @@ impl Library {
         Ok(model)
     }
 
+    /// Whether the model's name still stands for its file, as it was opened.
+    pub fn offers(&self, model: &Model) -> bool {
+        model.gguf.is_current() && self.find(&model.name).is_ok_and(|(_, path)| path == model.gguf.path())
+    }
+
+    /// The folders and files in which a change can add, remove or replace a model.
+    pub fn places(&self) -> Vec<PathBuf> {
+        let mut places = self.folders.clone();
+        for (models, visited) in self.folders.iter().map(|folder| walk(folder)) {
+            places.extend(models.keys().flat_map(|first| shard_paths(first).take_while(|shard| shard.exists())));
+            places.extend(visited.into_iter().take(MAX_WATCHED));
+        }
+        places
+    }
+
     /// All models that the plugins can describe. A file is read, and logged if it is bad, once for each version.
     pub fn list(&self, plugins: &Plugins) -> Listing {
         // Reversed, because the last of a name stays.
@@ -155,11 +172,20 @@ impl Library {
 
 /// The name and first shard of each model under `root`, the newest first.
 fn scan(root: &Path) -> Vec<(String, PathBuf)> {
-    let mut found = BTreeMap::new();
+    let mut found: Vec<_> = walk(root).0.into_iter().map(|(path, name)| (name, path)).collect();
+    found.sort_by_cached_key(|(_, path)| Reverse(Stamp::of(path.metadata()).ok().map(|stamp| stamp.modified)));
+    found
+}
+
+/// The names of the models under `root` by their first shards, and the folders that were read, the highest first.
+fn walk(root: &Path) -> (BTreeMap<PathBuf, String>, Vec<PathBuf>) {
+    let (mut found, mut visited) = (BTreeMap::new(), vec![]);
     let mut queue = VecDeque::from([(root.to_owned(), 0)]);
     for _ in 0..MAX_VISITS {
         let Some((folder, depth)) = queue.pop_front() else { break };
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let Ok(entries) = folder.read_dir() else { continue };
+        visited.push(folder);
+        for entry in entries.flatten() {
             let (path, Ok(file)) = (entry.path(), entry.file_name().into_string()) else { continue };
             if file.starts_with('.') || file == "blobs" || file.starts_with("datasets--") {
                 continue;
@@ -171,9 +197,7 @@ fn scan(root: &Path) -> Vec<(String, PathBuf)> {
             }
         }
     }
-    let mut found: Vec<_> = found.into_iter().map(|(path, name)| (name, path)).collect();
-    found.sort_by_cached_key(|(_, path)| Reverse(Stamp::of(path.metadata()).ok().map(|stamp| stamp.modified)));
-    found
+    (found, visited)
 }
 
 fn examine(name: &str, path: &Path, plugins: &Plugins) -> Result<Option<Entry>> {

@@ -87,8 +87,20 @@ impl Mapping {
 
     /// Whether the path still leads to this file.
     pub fn is_current(&self) -> bool {
-        Stamp::of(self.path.metadata()).ok() == Some(self.stamp) && self.intact().is_ok()
+        let (Ok(there), Ok(own)) = (self.path.metadata(), self.file.metadata()) else { return false };
+        // A copy can have the same size and time.
+        inode(&there) == inode(&own) && Stamp::of(Ok(there)).ok() == Some(self.stamp) && self.intact().is_ok()
     }
+}
+
+#[cfg(unix)]
+fn inode(metadata: &Metadata) -> u64 {
+    std::os::unix::fs::MetadataExt::ino(metadata)
+}
+
+#[cfg(not(unix))]
+fn inode(_: &Metadata) -> u64 {
+    0
 }
 
 #[cfg(unix)]

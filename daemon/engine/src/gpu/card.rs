@@ -1,12 +1,12 @@
 //! The card as all models share it: its memory budget, and the RAM that is pinned for it.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytes::Bytes;
 use hearth_gpu::{Buffer, Capabilities, Device, Memory};
+use hearth_models::Gguf;
 
-use super::pins::Pins;
+use super::pins::{Pinned, Pins};
 use crate::machine::{Fit, GpuOptions, MachineOptions};
 use crate::ram::{self, Ram};
 use crate::runner::Result;
@@ -30,8 +30,7 @@ pub struct Card {
     /// The budget that the user has set.
     limit: Option<usize>,
     allocated: Arc<AtomicUsize>,
-    /// The pins of recent models, the last used last.
-    pins: Mutex<Vec<Arc<Pins>>>,
+    pins: Mutex<Pinned>,
 }
 
 /// Device memory that counts against the budget.
@@ -75,7 +74,7 @@ impl Card {
         let context = (memory.total - memory.free).min((200 + 3 * device.info().sms) * MIB);
         let all = context + free(&device, unified)?;
         let limit = options.vram_mib.map(|mib| mib.saturating_mul(MIB));
-        let budget = budget_of(all, limit);
+        let budget = budget_of(all - options.spared.min(all / 2), limit);
         if options.vram_mib.is_some_and(|mib| mib > all / MIB) {
             log::warn!("vram_mib is more than the card has free: using {} MiB", budget / MIB);
         }
@@ -109,7 +108,7 @@ impl Card {
     /// A budget that the user has set is never too large.
     pub fn fit(&self) -> Result<Fit> {
         // The card's page tables for pinned RAM are this process's too.
-        let tables = self.pins.try_lock().map_or(0, |all| page_tables(all.iter().map(|pins| pins.planned).sum()));
+        let tables = self.pins.try_lock().map_or(0, |pinned| page_tables(pinned.planned()));
         let (allocated, free) = (self.allocated.load(Relaxed), self.free()? + tables);
         Ok(if self.limit.is_none() && allocated > 0 && free < MARGIN / 2 {
             Fit::Tight
@@ -131,7 +130,7 @@ impl Card {
 
     /// The same once `more` bytes of RAM are pinned too.
     pub fn available_beside_pins(&self, more: usize) -> Result<usize> {
-        let pinned: usize = self.pins.lock().expect("pinning does not panic").iter().map(|pins| pins.planned).sum();
+        let pinned = self.pinned().planned();
         Ok(self.available()?.saturating_sub(page_tables(pinned + more)))
     }
 
@@ -141,30 +140,28 @@ impl Card {
         Ok(Allocation { buffer, allocated: self.allocated.clone() })
     }
 
-    /// The pins of the parts of `mappings` that hold `wanted`. They outlive the model while there is RAM for them.
-    pub fn pins(&self, mappings: &[Bytes], wanted: &[&[u8]]) -> Arc<Pins> {
-        let mut all = self.pins.lock().expect("pinning does not panic");
-        if let Some(known) = all.iter().position(|pins| pins.are_of(mappings)) {
-            let pins = all.remove(known);
-            all.push(pins.clone());
-            return pins;
-        }
+    /// See [`Pinned::of`].
+    pub fn pins(&self, file: &Gguf, wanted: &[&[u8]]) -> Arc<Pins> {
         // Pinned file pages still count as available, so the limit is on their sum.
         let limit = ram::measure().pinnable(RAM_HEADROOM);
         let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
-        let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
-        let room = |all: &[Arc<Pins>]| limit.saturating_sub(all.iter().map(|pins| pins.planned).sum());
-        while let Some(unused) =
-            all.iter().position(|pins| Arc::strong_count(pins) == 1).filter(|_| room(&all) < needed)
-        {
-            all.remove(unused);
-        }
-        if room(&all) < needed {
-            log::info!("pinning {} of {} MiB of experts; the rest stays pageable", room(&all) / MIB, needed / MIB);
-        }
-        let pins = Arc::new(Pins::start(&self.device, mappings, wanted, room(&all)));
-        all.extend((pins.planned > 0).then(|| pins.clone()));
-        pins
+        self.pinned().of(&self.device, file, wanted, limit)
+    }
+
+    /// Unpins the files that have been closed. It waits for no load.
+    pub fn sweep(&self) {
+        self.pins.try_lock().iter_mut().for_each(|pinned| pinned.sweep());
+    }
+
+    /// Whether any file is being pinned. The driver may then wait for kernels while it holds up other threads' calls.
+    pub fn is_pinning(&self) -> bool {
+        self.pins.try_lock().map_or(true, |pinned| pinned.is_under_way())
+    }
+
+    fn pinned(&self) -> MutexGuard<'_, Pinned> {
+        let mut pinned = self.pins.lock().expect("pinning does not panic");
+        pinned.sweep();
+        pinned
     }
 }
 

@@ -58,7 +58,7 @@ fn check_cases(device: &Device, cases: Vec<Case>) -> Vec<Check> {
 /// The logits of some steps of one sequence, from the card and from the CPU.
 fn compare(card: &Arc<Card>, placed: Placed, plans: [Plan; 2], format: Format) -> Result<[Vec<f32>; 2]> {
     let pool = Arc::new(Pool::with_level(1, Level::available()[0]));
-    let mut model = Model::load(card, &pool, &[], placed, VOCABULARY, &mut 64)?;
+    let mut model = Model::load(card, &pool, None, placed, VOCABULARY, &mut 64)?;
     let [mut body, mut head] = plans.map(|plan| Segment::new(plan, pool.clone()));
     let pages = [Arc::new(Region::new(body.page_bytes(), Some(model.alloc(Kind::Page)?))?)];
     let mut block = Region::new(body.block_bytes(), Some(model.alloc(Kind::Block)?))?;

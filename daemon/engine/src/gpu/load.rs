@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
 use hearth_cpu::Pool;
+use hearth_models::Gguf;
 
 use super::arena::{ALIGN, Arena};
 use super::cache::{Cache, Layer};
@@ -34,7 +34,7 @@ impl Model {
     pub fn load(
         card: &Arc<Card>,
         pool: &Arc<Pool>,
-        mappings: &[Bytes],
+        file: Option<&Gguf>,
         placed: Placed,
         vocabulary: usize,
         context: &mut usize,
@@ -85,10 +85,10 @@ impl Model {
         cache.fill(if cache.slots.all_fit() || options.fixed_placement { usize::MAX } else { 0 })?;
         // Where experts never have to leave the card, their RAM is better left to the system. So it is where the file
         // is larger than RAM: pins would hold a fixed part of it, at the hot experts' expense.
-        if !paged && (!cache.slots.all_fit() || room < experts + ample) {
+        if let Some(file) = file.filter(|_| !paged && (!cache.slots.all_fit() || room < experts + ample)) {
             let wanted: Vec<&[u8]> =
                 layers.iter().flat_map(|layer: &Layer| &layer.stacks).map(|stack| &*stack.data).collect();
-            cache.link.set_pins(card.pins(mappings, &wanted));
+            cache.link.set_pins(card.pins(file, &wanted));
         }
 
         let lookups = Lookups::new(device, &placed.pass.lookups)?;
@@ -119,6 +119,7 @@ impl Model {
             pass,
             buffers,
             flags,
+            flags_work: flags,
             dense,
         })
     }

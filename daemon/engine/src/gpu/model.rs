@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hearth_gpu::{Event, Graph, Stream};
 
@@ -39,8 +40,9 @@ pub struct Model {
     pub(super) graphs: HashMap<(usize, usize, bool), Graph>,
     /// What follows those that have tentative parts.
     pub(super) keeping: HashMap<(usize, usize), Graph>,
-    /// Whether kernels can wait for the host's flags.
+    /// Whether kernels can wait for the host's flags, in this step and at all.
     pub(super) flags: bool,
+    pub(super) flags_work: bool,
     pub(super) ticket: u32,
     pub(super) answered: Event,
     /// Values and maxima of more logits than the card publishes at once.
@@ -59,6 +61,7 @@ impl Model {
         }
         // 0 and the largest number mean something else.
         self.ticket = self.ticket % (u32::MAX - 1) + 1;
+        self.flags = self.flags_work && !self.card.flags_failed.load(Relaxed) && !self.card.is_pinning();
         self.cache.reclaim();
         self.delivery.set_rows(&self.misses.pool, tokens, row);
         self.lookups.fill(&self.misses.pool, parts);
@@ -90,7 +93,8 @@ impl Model {
         let [page, block] = self.pass.state;
         let needs = |tokens: usize| {
             let state = (tokens / crate::state::PAGE + 1) * page + block;
-            self.pass.layout(tokens, FEW).1 + Staging::bytes(&self.cache.layers, tokens)[1].min(room / 3) + state
+            let [least, most] = Staging::bytes(&self.cache.layers, tokens);
+            self.pass.layout(tokens, FEW).1 + (room / 3).clamp(least, most) + state
         };
         let longest = self.delivery.most_tokens();
         let lengths = std::iter::successors(Some(longest), |&tokens| Some(tokens * 3 / 4).filter(|&less| less > FEW));

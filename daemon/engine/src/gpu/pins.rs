@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use bytes::Bytes;
 use hearth_gpu::{Device, Registration};
+use hearth_models::Gguf;
 
 /// Bytes pinned at a time. The driver holds other calls up meanwhile, for about 10 ms.
 const STEP: usize = 256 << 20;
@@ -66,9 +67,8 @@ impl Pins {
         Pins { steps, planned, stop, worker }
     }
 
-    /// Whether these are pins of one of `mappings`.
-    pub fn are_of(&self, mappings: &[Bytes]) -> bool {
-        self.steps.iter().any(|step| mappings.iter().any(|mapping| span(mapping).contains(&step.span().start)))
+    fn is_under_way(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| !worker.is_finished())
     }
 
     pub fn pinned_bytes(&self) -> usize {
@@ -102,6 +102,47 @@ impl Pins {
     }
 }
 
+/// The pins of recent models, the last used last. They outlive a model, so that a switch back is quick, but not its
+/// open file: they would hold its RAM, and the room on the disk of one that is deleted.
+#[derive(Default)]
+pub struct Pinned(Vec<(Weak<()>, Arc<Pins>)>);
+
+impl Pinned {
+    /// The pins of the parts of `file` that hold `wanted`. Unused ones go as needed to stay within `limit` bytes.
+    pub fn of(&mut self, device: &Device, file: &Gguf, wanted: &[&[u8]], limit: usize) -> Arc<Pins> {
+        if let Some(known) = self.0.iter().position(|(presence, _)| presence.ptr_eq(&file.presence())) {
+            self.0[known..].rotate_left(1);
+            return self.0[self.0.len() - 1].1.clone();
+        }
+        let needed: usize = wanted.iter().map(|bytes| bytes.len()).sum();
+        while self.planned() + needed > limit
+            && let Some(unused) = self.0.iter().position(|(_, pins)| Arc::strong_count(pins) == 1)
+        {
+            self.0.remove(unused);
+        }
+        let room = limit.saturating_sub(self.planned());
+        if room < needed {
+            log::info!("pinning {} of {} MiB of experts; the rest stays pageable", room >> 20, needed >> 20);
+        }
+        let pins = Arc::new(Pins::start(device, file.mappings(), wanted, room));
+        self.0.extend((pins.planned > 0).then(|| (file.presence(), pins.clone())));
+        pins
+    }
+
+    /// Drops those whose file has been closed.
+    pub fn sweep(&mut self) {
+        self.0.retain(|(presence, pins)| presence.strong_count() > 0 || Arc::strong_count(pins) > 1);
+    }
+
+    pub fn planned(&self) -> usize {
+        self.0.iter().map(|(_, pins)| pins.planned).sum()
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.0.iter().any(|(_, pins)| pins.is_under_way())
+    }
+}
+
 fn pin_all(device: &Device, steps: &[Step], stop: &AtomicBool) {
     for step in steps.iter().take_while(|_| !stop.load(Relaxed)) {
         // Reading the pages first keeps the disk and the page faults out of the driver's lock.
@@ -127,10 +168,37 @@ mod tests {
 
     use super::*;
 
+    fn device() -> Device {
+        Device::emulated(Emulation::default(), &Options { cache_dir: std::env::temp_dir(), nvrtc: None })
+    }
+
+    #[test]
+    fn pins_outlive_their_model_but_not_their_file() {
+        let (device, folder, mut pinned) = (device(), tempfile::tempdir().unwrap(), Pinned::default());
+        let path = folder.path().join("model.gguf");
+        std::fs::copy(hearth_reference::path("qwen35moe"), &path).unwrap();
+        let file = Gguf::open(&path).unwrap();
+        std::fs::remove_file(&path).unwrap();
+        let is_mapped = || std::fs::read_to_string("/proc/self/maps").unwrap().contains(path.to_str().unwrap());
+        let mut load = || pinned.of(&device, &file, &[&file.mappings()[0]], usize::MAX);
+        let first = Arc::downgrade(&load());
+        let in_use = load();
+        assert!(first.ptr_eq(&Arc::downgrade(&in_use)));
+        drop(in_use);
+        pinned.sweep();
+        let in_use = first.upgrade().unwrap();
+        drop(file);
+        pinned.sweep();
+        assert!(pinned.planned() > 0);
+        drop(in_use);
+        assert!(is_mapped());
+        pinned.sweep();
+        assert!(pinned.planned() == 0 && !is_mapped());
+    }
+
     #[test]
     fn pins_stay_within_their_limit_and_are_shared_among_the_layers() {
-        let options = Options { cache_dir: std::env::temp_dir(), nvrtc: None };
-        let device = Device::emulated(Emulation::default(), &options);
+        let device = device();
         let file = [Bytes::from_owner(memmap2::MmapMut::map_anon(1 << 20).unwrap())];
         let wanted = [&file[0][100_001..400_000], &file[0][500_003..900_000]];
         for limit in [0, 100_000, 400_000, 800_000] {

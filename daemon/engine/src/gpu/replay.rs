@@ -164,7 +164,7 @@ impl Simulated {
         let device = Device::emulated(Emulation::default(), &Options { cache_dir: std::env::temp_dir(), nvrtc: None });
         let card = Arc::new(Card::new(&device, &MachineOptions::default()).unwrap());
         // Spares are lent once anything is pinned.
-        let pins = card.pins(model.gguf.mappings(), &[&model.gguf.mappings()[0][..1]]);
+        let pins = card.pins(&model.gguf, &[&model.gguf.mappings()[0][..1]]);
         while pins.planned > pins.pinned_bytes() {
             std::thread::yield_now();
         }

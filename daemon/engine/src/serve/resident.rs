@@ -17,6 +17,8 @@ use crate::state::{Kind, PAGE};
 
 /// A pass that ends this far from the last snapshot leaves another, for prompts that part in the middle.
 const SNAPSHOT_SPACING: usize = 2048;
+/// Idle state leaves the card until a pass of this many tokens fits.
+const DECENT_PASS: usize = 512;
 
 pub struct Resident {
     pub model: Arc<Model>,
@@ -123,6 +125,8 @@ impl Resident {
     ) -> Result<(), EngineError> {
         let vocabulary = self.runner.vocabulary();
         let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
+        let pass = demands.iter().map(|demand| demand.tokens).max().unwrap_or(0).min(DECENT_PASS);
+        while pass > FEW && self.runner.max_tokens() < pass && cache.make_room() {}
         let mut shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
         let sure: usize = shares.iter().sum();
         let (made, making) = if draft && (1..FEW).contains(&sure) && self.runner.can_guess() {
@@ -317,6 +321,12 @@ impl Resident {
         }
     }
 
+    /// Parks all its sequences, to go on with another runner.
+    pub fn evacuate(&mut self, cache: &mut Cache) -> Vec<Sequence> {
+        (0..self.sequences.len()).for_each(|index| self.shelve(index, cache));
+        std::mem::take(&mut self.sequences)
+    }
+
     /// Removes the sequences that have ended or lost their client. What they have read is kept.
     pub fn reap(&mut self, cache: &mut Cache, ended: &mut Vec<Sequence>) {
         while let Some(index) = self.sequences.iter().position(Sequence::is_over) {
@@ -343,7 +353,8 @@ impl Resident {
 
     /// When it is to be unloaded, if it stays idle.
     pub fn expires(&self, settings: &ModelSettings) -> Option<Instant> {
-        let keep_alive = if self.retiring { Duration::ZERO } else { self.keep_alive.unwrap_or(settings.keep_alive) };
+        let done = self.retiring || self.model.gguf.is_withdrawn();
+        let keep_alive = if done { Duration::ZERO } else { self.keep_alive.unwrap_or(settings.keep_alive) };
         self.last_used.checked_add(keep_alive).filter(|_| self.sequences.is_empty())
     }
 

@@ -58,7 +58,7 @@ impl Settings {
 
     pub(crate) fn machine(&self) -> MachineOptions {
         let Settings { threads, vram_mib, .. } = *self;
-        MachineOptions { threads, vram_mib, cache_dir: self.cache_dir.clone(), gpu: self.gpu.clone() }
+        MachineOptions { threads, vram_mib, spared: 0, cache_dir: self.cache_dir.clone(), gpu: self.gpu.clone() }
     }
 }
 

@@ -16,10 +16,13 @@ use super::sequence::Sequence;
 use super::worker::{Worker, guarded};
 use super::{EngineError, Finish};
 use crate::forecast::{Forecast, file_bytes};
+use crate::machine::MachineOptions;
 use crate::runner::Error;
 
 /// What a model needs on a card beside its weights, for buffers and some state.
 const HEADROOM: usize = 1 << 30;
+/// How often a load begins again because another program took memory between its measuring and its allocating.
+const RETRIES: usize = 4;
 
 /// A model on its way from the thread that loaded it.
 struct Handed(Resident);
@@ -147,7 +150,8 @@ impl Worker {
         thread::Builder::new().name("hearth-load".into()).spawn(move || {
             let attempt = guarded(move || {
                 model.gguf.intact().map_err(|error| Error::Unfit(error.to_string()))?;
-                Resident::load(&machine, model, &settings, &uses).map(Handed)
+                let load = || Resident::load(&machine, model.clone(), &settings, &uses).map(Handed);
+                (0..RETRIES).map(|_| load()).find(|outcome| !matches!(outcome, Err(Error::Full))).unwrap_or_else(load)
             });
             sender.send(attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic)))).ok();
         })?;
@@ -165,7 +169,8 @@ impl Worker {
         }
         let options = self.settings.machine();
         self.watch.outdated = false;
-        Ok(self.machine.insert((Arc::new(Machine::new(&options)?), options)).0.clone())
+        let machine = Machine::new(&MachineOptions { spared: self.watch.spared, ..options.clone() })?;
+        Ok(self.machine.insert((Arc::new(machine), options)).0.clone())
     }
 
     pub fn forecast(&mut self, model: &Model) -> Result<Forecast, EngineError> {
@@ -179,7 +184,7 @@ impl Worker {
     /// With no model loaded or wanted, lets go of the card, the pinned RAM and the CPU's workers. A switch keeps them.
     pub fn give_back(&mut self) {
         if self.residents.is_empty() && self.queue.is_empty() {
-            self.machine = None;
+            (self.machine, self.watch.spared) = (None, 0);
         }
     }
 

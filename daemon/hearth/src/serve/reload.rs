@@ -1,6 +1,7 @@
-//! Builds the daemon's parts from the configuration, and keeps them in step with it and with the plugin folders.
+//! Builds the daemon's parts from the configuration, and keeps them in step with it, the plugins and the models.
 
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use axum::Router;
 use hearth_api::Daemon;
 use hearth_chat::Service;
 use hearth_engine::Engine;
-use hearth_models::Plugins;
+use hearth_models::{Library, Plugins};
 use notify::RecommendedWatcher;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -49,14 +50,15 @@ pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Res
     report(&plugins);
     let chat = config.chat()?;
     let engine = Engine::start(config.engine()).context("cannot start the engine")?;
-    let service = Service::new(engine.clone(), config.library(), plugins.clone(), chat.clone());
+    let library = config.library();
+    let service = Service::new(engine.clone(), library.clone(), plugins.clone(), chat.clone());
     let daemon = watch::Sender::new(Daemon {
         listen,
         keyed: !config.api_keys.0.is_empty(),
         config: source.path.display().to_string(),
         config_error: None,
         needs_restart: Vec::new(),
-        library: config.library(),
+        library: library.clone(),
         plugins,
     });
     let (api, config) = (watch::Sender::new(config.api()), watch::Sender::new(config));
@@ -65,10 +67,11 @@ pub fn start(mut source: Source, config: Config, listen: Vec<SocketAddr>) -> Res
 
     let (sender, mut asked) = mpsc::unbounded_channel();
     let parts = Parts { engine, router, config: config.subscribe(), reload: Trigger(sender) };
-    let mut reloader =
-        Reloader { source, service, chat, config, api, daemon, trigger: parts.reload.clone(), watcher: None };
+    let trigger = parts.reload.clone();
+    let mut reloader = Reloader { source, service, chat, config, api, daemon, trigger, watchers: [None, None] };
     reloader.watch();
     std::thread::Builder::new().name("hearth-reload".into()).spawn(move || {
+        reloader.watch_models(&library);
         reloader.check_names();
         while let Some(first) = asked.blocking_recv() {
             std::thread::sleep(SETTLE);
@@ -88,7 +91,8 @@ struct Reloader {
     api: watch::Sender<hearth_api::Settings>,
     daemon: watch::Sender<Daemon>,
     trigger: Trigger,
-    watcher: Option<RecommendedWatcher>,
+    /// Of the configuration with the files that it names, and of the model folders.
+    watchers: [Option<RecommendedWatcher>; 2],
 }
 
 impl Reloader {
@@ -115,8 +119,10 @@ impl Reloader {
         }
         (daemon.library, daemon.plugins, daemon.keyed) = (config.library(), plugins, !config.api_keys.0.is_empty());
         logging::set_level(config.log_level);
-        self.service.engine().configure(config.engine());
+        self.watch_models(&daemon.library);
         self.service.configure(daemon.library.clone(), daemon.plugins.clone(), self.chat.clone());
+        // This also wakes the engine, to unload what has just been withdrawn.
+        self.service.engine().configure(config.engine());
         self.api.send_replace(config.api());
         self.config.send_replace(config);
         self.daemon.send_replace(daemon);
@@ -135,15 +141,22 @@ impl Reloader {
         Ok(config)
     }
 
-    /// The model folders need no watching, as each look-up reads them afresh.
     fn watch(&mut self) {
         let config = self.config.borrow();
         let paths = config.plugin_dir.0.iter().chain(config.templates()).chain([&self.source.path]);
+        self.watchers[0] = self.watcher(&Vec::from_iter(paths.cloned()), |_| true).or(self.watchers[0].take());
+    }
+
+    fn watch_models(&mut self, library: &Library) {
+        let matters =
+            |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf")) || path.is_dir();
+        self.watchers[1] = self.watcher(&library.places(), matters).or(self.watchers[1].take());
+    }
+
+    fn watcher(&self, paths: &[PathBuf], matters: fn(&Path) -> bool) -> Option<RecommendedWatcher> {
         let trigger = self.trigger.clone();
-        match super::watch::watch(&Vec::from_iter(paths.cloned()), move || drop(trigger.pull())) {
-            Ok(watcher) => self.watcher = Some(watcher),
-            Err(error) => log::warn!("cannot watch the configuration, so changes need SIGHUP: {error}"),
-        }
+        let watcher = super::watch::watch(paths, matters, move || drop(trigger.pull()));
+        watcher.inspect_err(|error| log::warn!("cannot watch files, so changes need SIGHUP: {error}")).ok()
     }
 
     fn check_names(&self) {

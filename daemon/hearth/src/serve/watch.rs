@@ -6,18 +6,22 @@ use std::path::{Path, PathBuf};
 use notify::event::{AccessKind, AccessMode};
 use notify::{Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
-/// Calls `changed` when anything at or directly in `paths` has changed, for as long as the result is kept. Start anew after
-/// a change, as it may have created or replaced a folder on the way to one of them.
-pub fn watch(paths: &[PathBuf], changed: impl Fn() + Send + 'static) -> notify::Result<RecommendedWatcher> {
+/// Calls `changed` when one of `paths` has changed, or something directly in one that `matters`, for as long as the
+/// result is kept. Start anew after a change, as it may have created or replaced a folder on the way to one of them.
+pub fn watch(
+    paths: &[PathBuf],
+    matters: fn(&Path) -> bool,
+    changed: impl Fn() + Send + 'static,
+) -> notify::Result<RecommendedWatcher> {
     // A link can be pointed elsewhere, and what it points at can change.
     let targets = paths.iter().flat_map(|path| path.canonicalize());
-    let paths: Vec<_> = paths.iter().map(|path| with_real_parent(path)).chain(targets).collect();
+    let paths: BTreeSet<_> = paths.iter().map(|path| with_real_parent(path)).chain(targets).collect();
     let above = paths.iter().filter_map(|path| path.ancestors().skip(1).find(|above| above.is_dir()));
     let folders =
         BTreeSet::from_iter(above.map(Path::to_owned).chain(paths.iter().filter(|path| path.is_dir()).cloned()));
     let concerns = move |event: &Event| {
-        let related =
-            |touched: &PathBuf| paths.iter().any(|path| touched.starts_with(path) || path.starts_with(touched));
+        let inside = |touched: &Path| touched.parent().is_some_and(|folder| paths.contains(folder)) && matters(touched);
+        let related = |touched: &PathBuf| inside(touched) || paths.iter().any(|path| path.starts_with(touched));
         let only_read = event.kind.is_access() && event.kind != EventKind::Access(AccessKind::Close(AccessMode::Write));
         event.need_rescan() || (event.paths.iter().any(related) && !only_read)
     };
@@ -32,10 +36,9 @@ pub fn watch(paths: &[PathBuf], changed: impl Fn() + Send + 'static) -> notify::
         },
         notify::Config::default().with_event_kinds(kinds | written),
     )?;
-    for folder in folders {
-        if let Err(error) = watcher.watch(&folder, RecursiveMode::NonRecursive) {
-            log::warn!("cannot watch {}, so changes there need SIGHUP: {error}", folder.display());
-        }
+    let attempts = folders.iter().map(|folder| (folder, watcher.watch(folder, RecursiveMode::NonRecursive)));
+    if let Some((folder, error)) = attempts.filter_map(|(folder, outcome)| Some((folder, outcome.err()?))).last() {
+        log::warn!("cannot watch {}, so changes there need SIGHUP: {error}", folder.display());
     }
     Ok(watcher)
 }

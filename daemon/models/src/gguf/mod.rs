@@ -6,7 +6,8 @@ mod write;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -31,6 +32,8 @@ pub struct Gguf {
     tensors: BTreeMap<String, Tensor>,
     shards: Vec<Arc<Mapping>>,
     mappings: Vec<Bytes>,
+    withdrawn: AtomicBool,
+    presence: Arc<()>,
 }
 
 /// A stored tensor.
@@ -78,7 +81,7 @@ impl Gguf {
         }
         header.tensors =
             tensors.iter().map(|(name, t)| (name.clone(), TensorInfo { shape: t.shape.clone() })).collect();
-        Ok(Gguf { header, tensors, shards, mappings })
+        Ok(Gguf { header, tensors, shards, mappings, withdrawn: AtomicBool::new(false), presence: Arc::new(()) })
     }
 
     /// The metadata and the tensor index.
@@ -134,7 +137,22 @@ impl Gguf {
     /// Whether opening the path again would give the same. A file that was removed, or replaced by renaming, is no
     /// longer current but stays [intact](Self::intact).
     pub fn is_current(&self) -> bool {
-        self.shards.iter().all(|shard| shard.is_current())
+        !self.is_withdrawn() && self.shards.iter().all(|shard| shard.is_current())
+    }
+
+    /// Asks all who hold it to let go once their work is done. A deleted file keeps its room on the disk until then.
+    pub fn withdraw(&self) {
+        self.withdrawn.store(true, Relaxed);
+    }
+
+    /// Whether it has been [withdrawn](Self::withdraw).
+    pub fn is_withdrawn(&self) -> bool {
+        self.withdrawn.load(Relaxed)
+    }
+
+    /// Dies with this value, though its tensors' bytes may live on. It tells a cache of those when to drop them.
+    pub fn presence(&self) -> Weak<()> {
+        Arc::downgrade(&self.presence)
     }
 }
 

@@ -342,7 +342,7 @@ impl Cache {
 
     /// Takes one idle piece off a full card. One that has no other copy is saved first, as that is far quicker than
     /// reading its tokens again.
-    pub(super) fn make_room(&mut self) -> bool {
+    pub fn make_room(&mut self) -> bool {
         self.pause();
         let idle = self.tree.iter().filter(|(_, node)| node.item.idle_on_card() > 0);
         let Some((key, _)) = idle.min_by_key(|(_, node)| (node.item.is_only_live(), node.age())) else { return false };

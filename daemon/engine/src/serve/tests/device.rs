@@ -1,8 +1,9 @@
 //! A pretended runner. Its pages hold token ids and its block their hash, and the next token is a hash of both: any
 //! state that is stale, torn or another's changes the reply.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use hearth_models::Gguf;
@@ -25,6 +26,9 @@ pub const LOSE: u32 = 299;
 
 /// The folders of the machines that exist.
 pub static OPEN: Mutex<Vec<PathBuf>> = Mutex::new(vec![]);
+
+/// Those of the machines that were asked to unpin closed files.
+pub static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 /// The regions that another program holds, by the machine's folder.
 pub static TAKEN: Mutex<BTreeMap<PathBuf, usize>> = Mutex::new(BTreeMap::new());
@@ -51,6 +55,7 @@ pub struct Machine {
     room: Option<usize>,
     regions: Arc<()>,
     runners: Arc<()>,
+    raced: AtomicBool,
 }
 
 pub struct Runner {
@@ -58,6 +63,8 @@ pub struct Runner {
     regions: Arc<()>,
     _counted: Arc<()>,
     recurrent: bool,
+    /// Without experts no card is crowded, and state may take all the room that passes need.
+    dense: bool,
     placed: Forecast,
     drafts: bool,
     context: usize,
@@ -72,21 +79,19 @@ pub struct Region {
     _counted: Arc<()>,
 }
 
-pub struct Part<'a> {
-    pub tokens: &'a [u32],
-    pub start: usize,
-    pub pages: &'a [Arc<Region>],
-    pub block: &'a mut Region,
-    pub outputs: usize,
-    pub tentative: bool,
-}
+pub type Part<'a> = crate::state::Part<'a, Region>;
 
 impl Machine {
     pub fn new(options: &MachineOptions) -> Result<Machine> {
         let (folder, room) = (options.cache_dir.clone(), options.vram_mib.filter(|&room| room > 0));
         OPEN.lock().unwrap().push(folder.clone());
         let taken = taken(&folder);
-        Ok(Machine { folder, taken, room: room.map(|room| room - taken), regions: Arc::new(()), runners: Arc::new(()) })
+        let (regions, runners, raced) = Default::default();
+        Ok(Machine { folder, taken, room: room.map(|room| room - taken), regions, runners, raced })
+    }
+
+    pub fn sweep(&self) {
+        SWEPT.lock().unwrap().insert(self.folder.clone());
     }
 
     pub fn fit(&self) -> Option<Fit> {
@@ -114,6 +119,10 @@ impl Runner {
         if name.starts_with("hung") {
             drop(DISK.lock());
         }
+        // The other program is still growing when the card is first measured.
+        if machine.taken > 0 && !machine.raced.swap(true, Relaxed) {
+            return Err(Error::Full);
+        }
         if let Some(room) = machine.room {
             assert!(Arc::strong_count(&machine.runners) <= (room / 32).max(1), "too many models on the card");
             assert!(Arc::strong_count(&machine.runners) > 1 || Arc::strong_count(&machine.regions) == 1, "a leak");
@@ -124,6 +133,7 @@ impl Runner {
             _counted: machine.runners.clone(),
             placed: Runner::forecast(machine, file, graph, options)?,
             drafts: name.contains("drafting"),
+            dense: name.starts_with("dense"),
             recurrent: name.starts_with("recurrent"),
             context: if name.starts_with("narrow") { 100 } else { options.context.unwrap_or(graph.context) },
             uses: vec![0.0],
@@ -230,7 +240,8 @@ impl Runner {
 
     /// Shrinks as pages are taken, as on a real card.
     pub fn max_tokens(&self) -> usize {
-        700 - self.held().min(100)
+        let left = self.room.filter(|_| self.dense).map(|room| room.saturating_sub(self.held()));
+        left.map_or(700 - self.held().min(100), |left| (64 * left).max(FEW))
     }
 
     pub fn tidy(&mut self) -> Result<bool> {
@@ -238,7 +249,7 @@ impl Runner {
     }
 
     pub fn crowded(&self) -> bool {
-        self.room.is_some_and(|room| self.held() > room / 2)
+        !self.dense && self.room.is_some_and(|room| self.held() > room / 2)
     }
 
     pub fn on_card(&self) -> bool {
@@ -256,7 +267,8 @@ impl Runner {
     /// Its `hits` are all steps so far, by the use counts.
     pub fn status(&self) -> Placement {
         let hits = self.uses[0] as u64;
-        let card = self.room.map(|room| CardStatus { budget_bytes: room << 25, hits, ..CardStatus::default() });
+        let status = |bytes| CardStatus { budget_bytes: bytes, expert_bytes: bytes, hits, ..CardStatus::default() };
+        let card = self.room.map(|room| status(room << 25));
         Placement { card, ..Placement::default() }
     }
 

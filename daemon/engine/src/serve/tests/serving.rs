@@ -179,9 +179,10 @@ fn the_budget_follows_other_programs_and_drops_no_request() {
     take(20);
     std::thread::sleep(Duration::from_millis(5));
     gate.step();
+    // It does not wait for the running reply to end.
+    has_room(40);
     let later = bench.ask(&model, &[2], 5);
     assert_eq!([gate.release(), later].map(|asked| asked.done().1.written), [30, 5]);
-    has_room(40);
     // An idle model comes back by itself.
     take(0);
     has_room(60);
@@ -244,6 +245,32 @@ fn a_file_that_changes_under_a_step_fails_its_requests() {
     assert!(matches!(gate.release().result(), Err(EngineError::Step(_))));
     assert!(matches!(bench.ask(&model, &[1], 1).result(), Err(EngineError::Load { .. })));
     bench.cached(&bench.model("plain"), &[1]);
+}
+
+#[test]
+fn a_withdrawn_model_goes_once_its_requests_have_ended() {
+    let bench = Bench::new(80);
+    let (model, other) = (bench.model("plain"), bench.model("other"));
+    bench.cached(&other, &[1]);
+    let (gate, file) = (bench.gate(&model, 30), model.gguf.presence());
+    let waiting = bench.ask(&model, &[2], 5);
+    model.gguf.withdraw();
+    drop(model);
+    assert_eq!([gate.release(), waiting].map(|asked| asked.done().1.written), [30, 5]);
+    bench.until(|_| file.strong_count() == 0 && bench.loaded() == ["other"]);
+    device::SWEPT.lock().unwrap().remove(&bench.settings.cache_dir);
+    bench.until(|_| device::SWEPT.lock().unwrap().contains(&bench.settings.cache_dir));
+    assert_eq!(bench.engine.status().counters.loads, 2);
+}
+
+#[test]
+fn idle_state_leaves_room_for_passes() {
+    let bench = Bench::new(40);
+    let model = bench.model("dense");
+    (0..20).for_each(|seed| _ = bench.cached(&model, &text(seed, 600)));
+    let steps = bench.engine.status().counters.steps;
+    bench.cached(&model, &text(20, 2000));
+    assert!(bench.engine.status().counters.steps - steps < 20);
 }
 
 #[test]
