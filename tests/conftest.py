@@ -39,7 +39,7 @@ def daemons() -> Iterator[Serve]:
         for daemon in made:
             if daemon.process:
                 daemon.stop(signal.SIGKILL)
-                print(daemon.log)
+                print(daemon.log[-20_000:])
 
 
 serve = pytest.fixture(daemons, name="serve")

@@ -6,6 +6,7 @@ import string
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from conftest import Serve
 from fixtures import MODELS
 from harness import Client, wait_for
 
-from .replies import FLAGS, NO_CACHE, PAIR, Reply, assert_same, chat, complete, text
+from .replies import Judge, Reply, chat, complete, text
+from .subjects import BUDGET, CHOSEN, COUNTING, NO_CACHE, PAIR, SCALE, card, complaints, launch, say
 
 TURNS, SWITCH, RESTART, KILL = 20, 6, 10, 15
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}[assistant]\n"
@@ -59,27 +61,29 @@ class Rewriting:
         return reply.prompt
 
 
-@pytest.mark.parametrize(
-    ("model", "kind"), [("qwen35", Echoing), ("qwen35", Rewriting), ("llama", Rewriting), ("flint", Rewriting)]
-)
+USUAL = [("qwen35", Echoing), ("qwen35", Rewriting), ("llama", Rewriting), ("flint", Rewriting)]
+
+
+@pytest.mark.parametrize(("model", "kind"), list(product(PAIR, [Rewriting, Echoing])) if CHOSEN else USUAL)
 def test_only_what_is_new_is_read(
     serve: Serve, tmp_path: Path, long: bool, model: str, kind: type[Echoing | Rewriting]
 ) -> None:
-    (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    config = f"template = '{tmp_path / 'chat.jinja'}'\n"
-    models = PAIR | {model: MODELS[model]}
-    daemon, cold = (serve(models=models, flags=FLAGS, config=config + more) for more in ("", NO_CACHE))
-    client, side, other = kind(model, 120 if long else 10), random.Random(3), next(iter(PAIR.keys() - {model}))
-    known = read_before = cached = 0
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    models = PAIR if model in PAIR else PAIR | {model: MODELS[model]}
+    daemon, cold = (launch(serve, models, template=str(template), **more) for more in ({}, NO_CACHE))
+    size = max(120, 50 * SCALE) if long else 30 if COUNTING else 10
+    client, side, other = kind(model, size), random.Random(3), next(iter(PAIR.keys() - {model}))
+    judge, known, read_before, cached = Judge(cold.tcp, model), 0, 0, 0
     for number in range(TURNS):
+        assert not complaints(daemon)
         if number == SWITCH:
-            assert daemon.cli("unload", model).returncode == 0
             complete(daemon.tcp, other, text(side, 20))
+            daemon.unix.call("/admin/unload", {"model": model})
         elif number == RESTART:
             assert daemon.stop() == 0
             daemon.start()
         elif number == KILL:
-            wait_for(partial(is_saved, daemon.state_dir / "prompts", time.time() + 0.1))
+            wait_for(partial(is_saved, daemon.state_dir / "prompts", time.time() + 0.1), 90)
             daemon.stop(signal.SIGKILL)
             daemon.start()
         turn = client.turn()
@@ -87,16 +91,22 @@ def test_only_what_is_new_is_read(
         if long or number in (SWITCH, KILL):
             fresh = turn(cold.tcp)
             assert fresh.cached == 0
-            assert_same(reply, fresh)
+            judge.check(reply, fresh)
+        if number in (SWITCH, RESTART, KILL):
+            say(f"turn {number}: {reply.cached} of {reply.prompt} cached, {known} read before; {judge}")
         assert reply.cached >= known - 1, f"turn {number}"
         read_before, cached, known = read_before + known, cached + min(reply.cached, known), client.hear(reply)
         if long or number % 4 == 0:
             complete(daemon.tcp, model, text(side, 20), 2)
-    print(f"{model}: {cached} of {read_before} tokens that were read before came from the cache")
+    resident = "".join(card(daemon, model).get("residency", []))
+    say(f"{kind.__name__}: {cached} of {read_before} tokens that were read before came from the cache; {judge}")
+    if BUDGET:
+        say(f"{resident.count('1')} of {len(resident)} experts are on the GPU")
+        assert card(daemon, model)
     assert cached >= 0.95 * read_before
 
 
 def is_saved(folder: Path, since: float) -> bool:
     """Whether an idle daemon has added to the folder since a time, and then stopped."""
     changed = folder.stat().st_mtime
-    return since < changed < time.time() - 0.15
+    return since < changed < time.time() - (3 if CHOSEN else 0.15) and not any(folder.glob("*.part"))

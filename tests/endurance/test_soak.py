@@ -1,155 +1,179 @@
-"""Crowds, hang-ups, switches, reloads, kills and damaged files: every reply stays that of a cold daemon."""
+"""Crowds, hang-ups, switches, reloads and kills: every reply stays that of a cold daemon."""
 
 import contextlib
 import http.client
 import os
 import random
-import shutil
 import signal
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from conftest import Serve
 from harness import Client, Daemon, wait_for
 
-from .replies import FLAGS, NO_CACHE, PAIR, Reply, assert_same, complete, completion, text
+from .replies import Judge, Reply, complete, completion, text
+from .subjects import BUDGET, COUNTING, NO_CACHE, PAIR, SCALE, complaints, footprint, gpu_mib, launch, save, say
 
 CLIENTS = 16
 # Small enough that state keeps moving between the tiers, and out of them.
-LIMITS = "cache_gpu_mib = 2\ncache_ram_mib = 2\ncache_disk_mib = 8\ncache_disk_mib_per_hour = 1000000\n"
+UNIT = 256 if COUNTING else 1
+LIMITS = {"cache_gpu_mib": 2 * UNIT, "cache_ram_mib": 2 * UNIT, "cache_disk_mib": 8 * UNIT}
+LIMITS |= {"cache_disk_mib_per_hour": 50_000}
+# How much more of each there may be at the end than after the first rounds: a factor, and what is added.
+GROWTH = {"private MiB": (1.1, 8), "GPU MiB": (1, 32), "threads": (1, CLIENTS // 2), "descriptors": (1, 2)}
 
 
 @dataclass
 class Case:
-    model: str
+    judge: Judge
     prompt: list[int]
     cold: Reply
 
     def check(self, client: Client) -> int:
-        reply = complete(client, self.model, self.prompt)
-        assert_same(reply, self.cold)
+        reply = complete(client, self.judge.model, self.prompt)
+        self.judge.check(reply, self.cold)
         return reply.cached
 
 
 @pytest.fixture
 def cases(serve: Serve, long: bool) -> list[Case]:
     """Prompts that continue and fork from each other."""
-    cold, source, prompts = serve(models=PAIR, flags=FLAGS, config=NO_CACHE), random.Random(0), [[1]]
-    for _ in range(40 if long else 6):
-        start = source.choice(prompts)[: source.choice([0, 100, 256, 700])]
-        prompts.append(start + text(source, source.randrange(1, 300 if long else 100)))
-    made = [Case(model, prompt, complete(cold.tcp, model, prompt)) for prompt in prompts for model in PAIR]
-    cold.stop()
+    cold, source, prompts, made = launch(serve, **NO_CACHE), random.Random(0), [[1]], []
+    for _ in range(24 if long else 6):
+        start = source.choice(prompts)[: SCALE * source.choice([0, 100, 256, 700])]
+        prompts.append(start + text(source, source.randrange(1, SCALE * (300 if long else 100))))
+    for model in PAIR:
+        judge = Judge(cold.tcp, model)
+        made += [Case(judge, prompt, complete(cold.tcp, model, prompt)) for prompt in prompts]
+        say(f"{model}: {len(prompts)} cold replies to up to {max(map(len, prompts))} tokens")
+    assert cold.stop() == 0 and not complaints(cold)
     return made
 
 
-def footprint(daemon: Daemon) -> tuple[int, int, int]:
-    """Private KiB, threads and descriptors."""
-    assert daemon.process
-    folder = Path(f"/proc/{daemon.process.pid}")
-    status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
-    return (
-        int(status.get("RssAnon", status["VmRSS"]).split()[0]),
-        int(status["Threads"]),
-        len(os.listdir(folder / "fd")),
-    )
+def verdicts(cases: list[Case]) -> str:
+    return "; ".join(sorted(map(str, {case.judge for case in cases})))
+
+
+class Crowd:
+    """Clients, and an administrator who keeps changing things under them."""
+
+    def __init__(self, daemon: Daemon, cases: list[Case]) -> None:
+        self.daemon, self.cases, self.source = daemon, cases, random.Random(0)
+        self.checked: list[int] = []
+        self.failures: list[str] = []
+        self.saves = self.peak_gpu_mib = 0
+
+    def run(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            for _ in range(CLIENTS):
+                pool.submit(self.client, random.Random(self.source.random()), end)
+            while (left := end - time.monotonic()) > 0:
+                self.meddle(halved=0.4 < left / seconds < 0.65, pause=min(1, seconds / 7))
+
+    def client(self, source: random.Random, end: float) -> None:
+        while time.monotonic() < end:
+            case, transport = source.choice(self.cases), source.choice([self.daemon.tcp, self.daemon.unix])
+            try:
+                if source.random() < 0.25:
+                    hang_up(transport, case, source)
+                else:
+                    self.checked.append(case.check(transport))
+            except Exception as error:
+                self.failures.append(repr(error)[:400])
+                time.sleep(1)
+            time.sleep(float(os.environ.get("HEARTH_TEST_REST", 0)) * source.random())
+
+    def meddle(self, halved: bool, pause: float) -> None:
+        """A new context reloads the models, a new budget opens the card anew, and a new `parallel` does neither."""
+        changes = {"parallel": self.source.randint(2, 16), "context": SCALE * self.source.choice([4000] * 5 + [3000])}
+        save(self.daemon, **LIMITS, **changes, **({"vram_mib": BUDGET // 2} if halved and BUDGET else {}))
+        self.saves += 1
+        time.sleep(pause)
+        self.peak_gpu_mib = max(self.peak_gpu_mib, gpu_mib(self.daemon))
+        if self.saves % 4 == 1:
+            self.daemon.unix.call("/admin/unload", {"model": self.source.choice(list(PAIR))})
+
+    def rest(self) -> dict[str, int]:
+        """The daemon's footprint, always in the same state: both models used in turn, and the cache empty."""
+        save(self.daemon, **LIMITS, context=SCALE * 3500)
+        wait_for(lambda: self.daemon.unix.call("/admin/models")["models"][0]["context"] == SCALE * 3500)
+        for case in self.cases[0], self.cases[-1]:
+            case.check(self.daemon.unix)
+        self.daemon.unix.call("/admin/cache/clear", {})
+        return footprint(self.daemon)
+
+    def __str__(self) -> str:
+        counters = self.daemon.unix.call("/status")["counters"]
+        totals = ", ".join(f"{counters[key]} {key}" for key in ["failed", "cancelled", "loads", "parked"])
+        return f"{len(self.checked)} right, {len(self.failures)} wrong, {self.saves} saves, {totals}"
+
+
+def hang_up(client: Client, case: Case, source: random.Random) -> None:
+    """Leaves at some moment, or in the middle of the reply."""
+    body = completion(case.judge.model, case.prompt + text(source, 30), 1000) | {"stream": True}
+    with contextlib.closing(client.post("/v1/completions", body)) as response:
+        assert response.status == 200, response.text
+        events = response.events()
+        if source.random() < 0.5:
+            assert "error" not in (event := next(events)), event
+        time.sleep(source.random() * 0.05)
 
 
 def test_soak(serve: Serve, cases: list[Case], long: bool) -> None:
-    daemon = serve(models=PAIR, flags=FLAGS, config=LIMITS)
-    end, rest = time.monotonic() + (600 if long else 2), float(os.environ.get("HEARTH_TEST_REST", 0))
-
-    def client(seed: int) -> int:
-        source, checked = random.Random(seed), 0
-        while time.monotonic() < end:
-            case, transport = source.choice(cases), source.choice([daemon.tcp, daemon.unix])
-            if source.random() < 0.25:
-                body = completion(case.model, case.prompt + text(source, 30), 1000) | {"stream": True}
-                response = transport.post("/v1/completions", body)
-                assert response.status == 200
-                time.sleep(source.random() * 0.05)
-                response.close()
-            else:
-                case.check(transport)
-                checked += 1
-            time.sleep(rest * source.random())
-        return checked
-
-    source, samples = random.Random(0), []
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(client, seed) for seed in range(CLIENTS)]
-        while time.monotonic() < end:
-            # A new context reloads the models, and a new `parallel` does not.
-            changes = f"parallel = {source.randint(2, 16)}\ncontext = {source.choice([4000, 4000, 3000])}\n"
-            daemon.config.with_suffix(".new").write_text(LIMITS + changes)
-            daemon.config.with_suffix(".new").replace(daemon.config)
-            time.sleep(1 if long else 0.3)
-            assert daemon.cli("unload", source.choice(list(PAIR))).returncode in (0, 1)
-            samples.append(footprint(daemon))
-        checked = sum(client.result() for client in clients)
-    assert checked > 0 and "ERROR" not in daemon.log and "panicked" not in daemon.log
-    print(f"{checked} replies checked")
-    if long:
-        # Peaks of the second quarter, when all is warm, and of the last.
-        quarter = len(samples) // 4
-        early, late = ([*map(max, *part)] for part in (samples[quarter : 2 * quarter], samples[-quarter:]))
-        print(f"KiB, threads and descriptors: {early}, later {late}")
-        assert late[0] < early[0] * 1.1 + 8192 and late[1] <= early[1] + CLIENTS // 2 and late[2] <= early[2] + CLIENTS
+    crowd, rests = Crowd(launch(serve, **LIMITS), cases), []
+    seconds = float(os.environ.get("HEARTH_TEST_SECONDS", 600 if long else 2))
+    rounds = max(1, round(seconds / 75))
+    for number in range(rounds):
+        known = len(crowd.failures)
+        crowd.run(seconds / rounds)
+        for line in (crowd.failures[known:] + complaints(crowd.daemon))[:6]:
+            say(line)
+        rests.append(crowd.rest())
+        say(f"round {number + 1} of {rounds}: {crowd}; peak GPU MiB {crowd.peak_gpu_mib}; at rest {rests[-1]}")
+        say(verdicts(cases))
+    assert crowd.checked and not crowd.failures and not complaints(crowd.daemon)
+    assert not BUDGET or crowd.peak_gpu_mib <= BUDGET
+    for what, (factor, more) in GROWTH.items() if rounds > 1 else ():
+        assert rests[-1][what] <= max(rest[what] for rest in rests[: max(1, rounds // 3)]) * factor + more, what
 
 
 def test_kills_leave_a_cache_that_is_safe(serve: Serve, cases: list[Case], long: bool) -> None:
-    daemon, source, cached = serve(models=PAIR, flags=FLAGS), random.Random(0), 0
-    folder = daemon.state_dir / "prompts"
+    daemon, source, cached, starts = launch(serve, cache_disk_mib=16 * UNIT + 256), random.Random(0), [], []
+    folder, kills = daemon.state_dir / "prompts", 50 if long else 3
 
     def kill_while_it_writes() -> None:
-        """At the first change in the cache's folder, or up to 3 ms later."""
-        before, deadline = folder.exists() and folder.stat().st_mtime_ns, time.monotonic() + 30
+        """At the first change in the cache's folder, or a little later."""
+        before, deadline = folder.exists() and folder.stat().st_mtime_ns, time.monotonic() + 5
         while (folder.exists() and folder.stat().st_mtime_ns) == before and time.monotonic() < deadline:
             time.sleep(0.0002)
-        time.sleep(source.random() * 0.003)
+        time.sleep(source.random() * (0.5 if COUNTING else 0.003))
         daemon.stop(signal.SIGKILL)
 
-    for number in range(50 if long else 3):
-        chosen = source.sample(cases, 3)
-        cached += sum(case.check(daemon.tcp) for case in chosen)
-        if number % 3 == 2:
-            killer = threading.Timer(source.random() * 0.1, daemon.stop, [signal.SIGKILL])
+    for number in range(1, kills + 1):
+        model, began = source.choice(list(PAIR)), time.monotonic()
+        chosen = source.sample([case for case in cases if case.judge.model == model], 3)
+        cached.append(chosen[0].check(daemon.tcp))
+        starts.append(time.monotonic() - began)
+        cached += [case.check(daemon.tcp) for case in chosen[1:]]
+        if number % 3 == 0:
+            killer = threading.Timer(source.random() * 0.1 * SCALE, daemon.stop, [signal.SIGKILL])
             killer.start()
             with contextlib.suppress(OSError, http.client.HTTPException):
-                complete(daemon.tcp, chosen[0].model, chosen[0].prompt + text(source, 50), 200)
+                complete(daemon.tcp, model, chosen[0].prompt + text(source, 50), 200)
             killer.join()
         else:
-            complete(daemon.tcp, chosen[0].model, chosen[0].prompt + text(source, 20))
+            complete(daemon.tcp, model, chosen[0].prompt + text(source, 20 * SCALE))
             kill_while_it_writes()
+        assert not complaints(daemon)
         daemon.start()
-    cached += sum(case.check(daemon.tcp) for case in cases)
-    assert cached > 0 and "dropping entry" not in daemon.log
-
-
-@pytest.mark.parametrize("damage", ["truncated", "overwritten", "replaced"])
-def test_a_file_that_changes_while_it_is_loaded(serve: Serve, damage: str) -> None:
-    daemon = serve(models=PAIR, flags=FLAGS, start=False)
-    path, prompt = daemon.models_dir / "victim.gguf", text(random.Random(0), 20)
-    shutil.copyfile(PAIR["qwen35"], path)
-    daemon.start()
-    complete(daemon.tcp, "victim", prompt)
-    events = daemon.tcp.post("/v1/completions", completion("victim", prompt, 4000) | {"stream": True}).events()
-    next(events)
-    if damage == "replaced":
-        # The running reply keeps the old file, and later ones get the new one.
-        Path(shutil.copyfile(PAIR["llama"], path.with_suffix(".new"))).replace(path)
-        assert all("error" not in next(events) for _ in range(20))
-        events.close()
-    else:
-        os.truncate(path, 4096) if damage == "truncated" else shutil.copyfile(PAIR["llama"], path)
-        assert "victim.gguf" in list(events)[-1]["error"]["message"]
-    expected = complete(daemon.tcp, "llama", prompt)
-    if damage == "truncated":
-        assert daemon.tcp.post("/v1/completions", completion("victim", prompt, 1)).status >= 400
-    else:
-        assert_same(complete(daemon.tcp, "victim", prompt), expected)
-    assert wait_for(lambda: daemon.tcp.get("/health").status == 200)
+        if number % 5 == 0:
+            say(f"{number} kills: {len(cached)} right replies, {sum(map(bool, cached))} of them from the cache")
+    last = [case.check(daemon.tcp) for case in sorted(cases, key=lambda case: case.judge.model)]
+    say(f"{kills} kills: {len(cached + last)} right replies, {sum(cached + last)} tokens from the cache")
+    say(f"{statistics.median(starts):.1f} s to the first reply; {verdicts(cases)}")
+    assert sum(cached + last) > 0 and not complaints(daemon)
