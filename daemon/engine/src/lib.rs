@@ -21,7 +21,7 @@ pub use forecast::Forecast;
 pub use gpu::check as check_fused;
 pub use hardware::{Check, Hardware};
 pub use hearth_quant::Kv;
-pub use logits::{Logits, RUN, Row};
+pub use logits::{Logits, RUN, Row, Shortlist};
 pub use machine::{Fit, GpuOptions, Machine, MachineOptions};
 pub use runner::{Error, FEW, Runner, RunnerOptions};
 pub use serve::*;

@@ -34,10 +34,31 @@ impl<'a> Logits<'a> {
 impl Row<'_> {
     /// A token with the largest logit.
     pub fn best(&self) -> u32 {
-        let best = |values: &[f32]| (0..values.len()).max_by(|&a, &b| values[a].total_cmp(&values[b])).unwrap_or(0);
         let first = best(self.maxima) * RUN;
         (first + best(&self.values[first..self.values.len().min(first + RUN)])) as u32
     }
+}
+
+/// A draft block's candidates for the next token: all tokens on the CPU, and on a card up to 2,048, of which the likeliest
+/// token is nearly always one.
+#[derive(Clone, Copy)]
+pub struct Shortlist<'a> {
+    /// Each one's logit. Where all tokens are candidates, they are in order.
+    pub logits: &'a [f32],
+    pub(crate) tokens: Option<&'a [u32]>,
+}
+
+impl Shortlist<'_> {
+    /// A candidate with the largest logit.
+    pub fn best(&self) -> u32 {
+        let index = best(self.logits);
+        self.tokens.map_or(index as u32, |tokens| tokens[index])
+    }
+}
+
+fn best(values: &[f32]) -> usize {
+    let largest = maximum(values);
+    values.iter().position(|&value| value == largest).unwrap_or(0)
 }
 
 /// The largest of some values, or NaN where one of them is.

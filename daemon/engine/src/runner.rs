@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::cpu::{Guesser, Segment};
 use crate::forecast::Forecast;
 use crate::gpu;
-use crate::logits::{Logits, RUN, maximum};
+use crate::logits::{Logits, RUN, Shortlist, maximum};
 use crate::machine::Machine;
 use crate::plan::{Checked, Cost, Drafting, Invalid, Plan};
 use crate::state::{Kind, PAGE, Part, Region};
@@ -203,21 +203,20 @@ impl Runner {
         self.draft_row.is_some()
     }
 
-    /// The draft block's logits for what follows the part's one token. That is the sequence's next, or if `chained` a
+    /// The draft block's candidates for what follows the part's one token. That is the sequence's next, or if `chained` a
     /// guess that follows the token of the call before. The state stays as it is, but for rows that a step will write.
     ///
     /// # Panics
     /// If there is no draft block, or the part lacks a page.
-    pub fn guess(&mut self, part: &mut Part, chained: bool) -> Result<Logits<'_>> {
+    pub fn guess(&mut self, part: &mut Part, chained: bool) -> Result<Shortlist<'_>> {
         assert!(part.tokens.len() == 1 && part.start < part.pages.len() * PAGE);
         let (table, row) = (&self.table, self.draft_row.as_mut().expect("it has a draft block"));
         table.format.decode(table.row(part.tokens[0] as usize), &mut row[..table.cols]);
         match &mut self.rest {
             Rest::Card(model) => model.guess(part, row, chained),
-            Rest::Cpu(_, maxima, guesser) => {
-                let values = guesser.as_mut().expect("it has a draft block").guess(part, row, chained);
-                *maxima = values.chunks(RUN).map(maximum).collect();
-                Ok(Logits { vocabulary: table.rows, values, maxima })
+            Rest::Cpu(_, _, guesser) => {
+                let logits = guesser.as_mut().expect("it has a draft block").guess(part, row, chained);
+                Ok(Shortlist { logits, tokens: None })
             }
         }
     }

@@ -37,24 +37,20 @@ template <class F, int K> DEVICE void unpack_row(const u8* rows, float* out, i64
         for (int i = threadIdx.x; i < PIECES; i += blockDim.x) staged[i] = ((const uint4*)row)[i];
         __syncthreads();
         for (int g = threadIdx.x; g < K / 32; g += blockDim.x) {
-            const Group group = F::decode((const u8*)staged, g);
-            UNROLL for (int j = 0; j < 8; j++) {
-                put(out + 32 * g + 4 * j, map(Floats<4>{}, [&](float, int i) {
-                    return group.scale[j / 4] * (i8)(group.q[j] >> 8 * i) - group.min[j / 4];
-                }));
-            }
+            each_four<F, K>((const u8*)staged, g, [&](int i, Floats<4> v) { put(out + 32 * g + 4 * i, v); });
         }
     }
 }
 
-// Hands the host RUN logits of row blockIdx.y and their maximum, which is NaN if one of them is. A thread for each.
-template <int VOCABULARY, int RUN> DEVICE void publish_logits(const float* logits, float* values, float* maxima) {
+// Hands the host the maximum of RUN logits of row blockIdx.y, which is NaN if one of them is, and if COPIES the logits too.
+// A thread for each.
+template <int VOCABULARY, int RUN, bool COPIES> DEVICE void publish_logits(const float* logits, float* values, float* maxima) {
     __shared__ int keys[RUN / WARP];
     const int column = blockIdx.x * RUN + threadIdx.x, index = blockIdx.y * VOCABULARY + min(column, VOCABULARY - 1);
     const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
     dependent_wait();
     const float value = logits[index];
-    if (column < VOCABULARY) values[index] = value;
+    if (COPIES && column < VOCABULARY) values[index] = value;
     int key = warp_max(value != value ? 0x7fffffff : flip(__float_as_uint(value)));
     if (lane_index() == 0) keys[warp_index()] = key;
     __syncthreads();

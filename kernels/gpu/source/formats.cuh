@@ -4,6 +4,7 @@
 // 32 values from a block on. A float format has `Eight decode(const u8* values, int i)` for the i-th run of 8. Neither
 // reads outside the aligned words that hold its block, and neither branches on a lane's index.
 #pragma once
+#include "floats.cuh"
 #include "tables.cuh"
 
 // Value i is scale[i / 16] · (signed byte i of q) − min[i / 16].
@@ -30,6 +31,24 @@ template <int LEN, int SIZE, int TRAITS = PLAIN> struct Blocks {
     static constexpr int bytes(int len) { return len / LEN * SIZE; }
     static DEVICE const u8* block_of(const u8* blocks, u32 g) { return blocks + g / (LEN / 32) * SIZE; }
 };
+
+// Calls use(i, values) with each four values of a row's g-th run of 32, as far as its K values go.
+template <class F, int K, class Use> DEVICE void each_four(const u8* row, int g, Use use) {
+    if constexpr (F::IS_FLOAT) {
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            if (32 * g + 4 * i >= K) break;
+            const Eight v = F::decode(row, 4 * g + i / 2);
+            use(i, Floats<4>{{v.x[0], v.x[1], v.x[2], v.x[3]}}), use(i + 1, Floats<4>{{v.x[4], v.x[5], v.x[6], v.x[7]}});
+        }
+    } else if (32 * g < K) {
+        const Group group = F::decode(row, g);
+        UNROLL for (int i = 0; i < 8; i++) {
+            Floats<4> v;
+            UNROLL for (int j = 0; j < 4; j++) v[j] = group.scale[i / 4] * (i8)(group.q[i] >> 8 * j) - group.min[i / 4];
+            use(i, v);
+        }
+    }
+}
 
 namespace bits {
 

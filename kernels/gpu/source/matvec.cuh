@@ -155,6 +155,21 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
     }
 };
 
+// An `End` that also hands the host what it stores, so that the link works while the product does.
+template <u32 WIDTH, class End> struct Mirrored : End {
+    const float* stored;
+    float* mirror;
+
+    DEVICE void operator()(int token, int column, Floats<1> result) const {
+        End::operator()(token, column, result);
+        mirror[token * WIDTH + column] = stored[token * WIDTH + column];
+    }
+};
+
+template <u32 WIDTH, class End> DEVICE Mirrored<WIDTH, End> mirrored(End end, u64 stored, u64 mirror) {
+    return {end, (const float*)stored, (float*)mirror};
+}
+
 // Stands in for a product where there is none.
 struct Nothing {
     static constexpr bool REFILLS = false;

@@ -53,13 +53,10 @@ template <class F, int K, int T> struct Input<F, K, T, false> {
     // By whole warps, with eight neighbouring lanes on each group.
     DEVICE void put(u32 token, u32 column, Floats<4> v, bool valid) const {
         // Compared as integers, a NaN wins and so reaches the result.
-        u32 largest = 0, rounded[4];
+        u32 largest = 0;
         UNROLL for (int i = 0; i < 4; i++) largest = max(largest, __float_as_uint(v[i]) & 0x7fffffff);
         const float scale = __uint_as_float(warp_max<8>(largest)) * (1.f / 127);
-        const float inverse = scale > 1e-30f ? fast_reciprocal(scale) : 0.f;
-        // Adding 1.5 · 2²³ leaves the rounded value in the low byte.
-        UNROLL for (int i = 0; i < 4; i++) rounded[i] = __float_as_uint(fmaf(v[i], inverse, 12582912.f));
-        const u32 packed = byte_perm(byte_perm(rounded[0], rounded[1], 0x40), byte_perm(rounded[2], rounded[3], 0x40), 0x5410);
+        const u32 packed = to_bytes(v, scale > 1e-30f ? fast_reciprocal(scale) : 0.f);
         float sum = 0.f;
         if constexpr (F::HAS_MIN) sum = scale * warp_sum<F::HAS_HALVES ? 4 : 8>(dp4a(packed, 0x01010101, 0));
         if (!valid) return;

@@ -58,6 +58,13 @@ template <int N> DEVICE float total(Floats<N> v) {
     return v[0];
 }
 
+// Four values times `factor`, rounded to a signed byte each. Adding 1.5 · 2²³ leaves that in the low byte.
+DEVICE u32 to_bytes(Floats<4> v, float factor) {
+    u32 rounded[4];
+    UNROLL for (int i = 0; i < 4; i++) rounded[i] = __float_as_uint(fmaf(v[i], factor, 12582912.f));
+    return byte_perm(byte_perm(rounded[0], rounded[1], 0x40), byte_perm(rounded[2], rounded[3], 0x40), 0x5410);
+}
+
 // The most tokens whose norms a block finds together.
 constexpr int MOST_TOKENS = 4;
 

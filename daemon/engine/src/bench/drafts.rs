@@ -128,7 +128,7 @@ impl Sequence<'_> {
     fn guess(&mut self, token: u32, index: usize) -> Result<u32> {
         let done = self.done;
         self.done += index;
-        let guess = self.step(&[token], |runner, parts| Ok(runner.guess(&mut parts[0], index > 0)?.row(0).best()));
+        let guess = self.step(&[token], |runner, parts| Ok(runner.guess(&mut parts[0], index > 0)?.best()));
         self.done = done;
         guess
     }

@@ -1,13 +1,12 @@
-//! The two ends of a step: tells the card what to do, and gets the logits back. Both go through mapped memory.
+//! The start of a step: tells the card what to do, through mapped memory.
 
 use hearth_gpu::mail::Orders;
 use hearth_gpu::{Device, HostBuffer, Kernels, Launch, Source, Token};
 use hearth_quant::Format;
 
 use super::frame::{Bases, Frame};
-use crate::logits::{Logits, RUN};
 use crate::plan::Cost;
-use crate::runner::{Error, FEW, Result};
+use crate::runner::{Error, Result};
 use crate::state::{PAGE, Part};
 
 /// Room for a step's orders, parts, tokens and page tables.
@@ -26,9 +25,6 @@ pub struct Delivery {
     /// The incoming rows, and the bytes from one to the next.
     rows: HostBuffer,
     row_bytes: usize,
-    /// The values of [`FEW`] rows of logits, then their maxima.
-    logits: HostBuffer,
-    vocabulary: usize,
 }
 
 impl Delivery {
@@ -37,27 +33,15 @@ impl Delivery {
         description: u64,
         (format, width): (Format, usize),
         most_tokens: usize,
-        vocabulary: usize,
         patches: usize,
     ) -> Result<Delivery> {
-        let source = |name, text: String| Source::new(name, format!("#include \"edges.cuh\"\n{text}"));
-        let kernels = Kernels::new([
-            source(
-                "begin",
-                format!(
-                    "KERNEL({THREADS}) begin(const Delivery* from, u64* to, const u8* rows, float* out, int tokens) {{
+        let text = format!(
+            "#include \"edges.cuh\"
+KERNEL({THREADS}) begin(const Delivery* from, u64* to, const u8* rows, float* out, int tokens) {{
     if (blockIdx.x < tokens) unpack_row<{format:?}, {width}>(rows, out, blockIdx.x);
     else deliver(from, to, blockIdx.x - tokens, gridDim.x - tokens);\n}}"
-                ),
-            ),
-            source(
-                "publish",
-                format!(
-                    "KERNEL({RUN}) publish(const float* logits, float* values, float* maxima) {{
-    publish_logits<{vocabulary}, {RUN}>(logits, values, maxima);\n}}"
-                ),
-            ),
-        ]);
+        );
+        let kernels = Kernels::new([Source::new("begin", text)]);
         let row_bytes = format.bytes(width).next_multiple_of(16);
         Ok(Delivery {
             kernels,
@@ -66,8 +50,6 @@ impl Delivery {
             message: device.alloc_host(16 + DESCRIPTION_BYTES + 16 * patches)?,
             rows: device.alloc_host((row_bytes * most_tokens).min(ROWS_BYTES))?,
             row_bytes,
-            logits: device.alloc_host(4 * FEW * (vocabulary + vocabulary.div_ceil(RUN)))?,
-            vocabulary,
         })
     }
 
@@ -171,20 +153,5 @@ impl Delivery {
             &[&from, &self.description, &self.rows.address(), &rows, &tokens],
         )?;
         frame.stamp(Cost::default())
-    }
-
-    /// Queues the step's last kernel.
-    pub fn publish(&self, frame: &Frame, logits: u64) -> Result<()> {
-        let launch = Launch::new([self.vocabulary.div_ceil(RUN), frame.tokens, 1], RUN).dependent();
-        let (values, maxima) = (self.logits.address(), self.logits.address() + (4 * FEW * self.vocabulary) as u64);
-        Ok(self.kernels.launch(frame.stream, 1, launch, &[&logits, &values, &maxima])?)
-    }
-
-    /// What was last published. The card must be idle.
-    pub fn logits(&self, rows: usize) -> Logits<'_> {
-        // SAFETY: no kernel is running, and starting one needs this borrow to have ended.
-        let all: &[f32] = bytemuck::cast_slice(unsafe { &*self.logits.host() });
-        let (vocabulary, (values, maxima)) = (self.vocabulary, all.split_at(FEW * self.vocabulary));
-        Logits { vocabulary, values: &values[..rows * vocabulary], maxima: &maxima[..rows * vocabulary.div_ceil(RUN)] }
     }
 }

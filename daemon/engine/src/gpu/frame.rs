@@ -23,6 +23,8 @@ pub enum Operand {
     Tokens,
     /// An offset in the rows that the host has looked up.
     Looked(usize),
+    /// The [`Outlet`](super::lower_head::Outlet).
+    Outlet,
     /// A plain number.
     Value(u64),
 }
@@ -36,6 +38,7 @@ pub struct Bases {
     pub parts: u64,
     pub tokens: u64,
     pub looked: u64,
+    pub outlet: u64,
     /// The length of the step's longest sequence, which only a pass may go by.
     pub longest: usize,
 }
@@ -69,6 +72,7 @@ impl Frame<'_> {
             Operand::Parts => self.bases.parts,
             Operand::Tokens => self.bases.tokens,
             Operand::Looked(offset) => self.bases.looked + offset as u64,
+            Operand::Outlet => self.bases.outlet,
             Operand::Value(value) => value,
         }
     }

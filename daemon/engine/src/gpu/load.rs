@@ -14,6 +14,7 @@ use super::frame::Bases;
 use super::link::Link;
 use super::lookups::Lookups;
 use super::lower::Program;
+use super::lower_head::Outlet;
 use super::mailbox::Mailbox;
 use super::misses::Misses;
 use super::model::Model;
@@ -60,7 +61,7 @@ impl Model {
 
         let patches = sizes.len() + (4 + SPARES) * layers.len();
         let description = dense.address() + placed.description as u64;
-        let delivery = Delivery::new(device, description, placed.input, LONGEST_PASS, vocabulary, patches)?;
+        let delivery = Delivery::new(device, description, placed.input, LONGEST_PASS, patches)?;
         device.compile(delivery.sources())?;
 
         let mut link = Link::new(device, Arc::new(Pins::start(device, &[], &[], 0)), pool.clone())?;
@@ -94,14 +95,13 @@ impl Model {
         let lookups = Lookups::new(device, &placed.pass.lookups)?;
         let Placed { few, pass, guess, buffers, .. } = placed;
         let buffers = addresses(&few[0], buffers, dense.address());
-        let guesser = guess.map(|it| it.load(device, dense.address(), description, vocabulary, patches)).transpose()?;
+        let outlet = Outlet::new(device, vocabulary)?;
+        let (mail, looked) = (mailbox.address(), lookups.address());
+        let bases = Bases { dense: dense.address(), mail, looked, outlet: outlet.address(), ..Bases::default() };
+        let guesser = guess.map(|it| it.load(&stream, bases, description, patches)).transpose()?;
         Ok(Model {
-            bases: Bases {
-                dense: dense.address(),
-                mail: mailbox.address(),
-                looked: lookups.address(),
-                ..Bases::default()
-            },
+            bases,
+            outlet,
             lookups,
             misses: Misses::new(mailbox, pool.clone(), link_time, options.fixed_placement),
             answered: device.event()?,

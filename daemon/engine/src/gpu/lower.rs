@@ -25,8 +25,23 @@ const LARGEST_HALF: f32 = 65504.0;
 pub enum Mode {
     /// Up to this many tokens share each read of the weights, and kernels overlap.
     Few(usize),
+    /// The same for a head, which hands the host its logits.
+    Head(usize),
+    /// A draft block's head for one token, which hands the host a shortlist.
+    Shortlist,
     /// Many tokens, on matrix units.
     Pass,
+}
+
+impl Mode {
+    /// The tokens that share a read of the weights, unless it is a pass.
+    fn together(self) -> Option<usize> {
+        match self {
+            Mode::Few(tokens) | Mode::Head(tokens) => Some(tokens),
+            Mode::Shortlist => Some(1),
+            Mode::Pass => None,
+        }
+    }
 }
 
 /// Queues some work for a step.
@@ -62,6 +77,8 @@ type Size = Box<dyn Fn(usize, usize) -> usize>;
 pub struct Program {
     /// Each with its step's kind. A step's first task bears all its cost.
     pub tasks: Vec<(Task, Cost)>,
+    /// What has to run before the first step, once the weights are on the card.
+    pub once: Vec<Queue>,
     /// Its kernels, apart from attention's.
     pub sources: HashSet<Source>,
     pub input: Buffer,
@@ -114,6 +131,7 @@ impl<'a> Lowering<'a> {
         let lives = if mode == Mode::Pass { plan.lives() } else { plan.tentative_lives() };
         let program = Program {
             tasks: vec![],
+            once: vec![],
             sources: HashSet::new(),
             input,
             output,
@@ -129,9 +147,14 @@ impl<'a> Lowering<'a> {
             // A step that runs inside the next one has its cost counted there.
             let (own, carried) = (step.cost(), writer.cost);
             (writer.step, writer.cost) = (index, Cost { bytes: own.bytes + carried.bytes, ..own });
-            if mode == Mode::Pass || aside(step, plan.steps.get(index + 1)).is_none() {
+            if mode == Mode::Shortlist && index + 1 == plan.steps.len() {
+                writer.shortlist(step)?;
+            } else if mode == Mode::Pass || aside(step, plan.steps.get(index + 1)).is_none() {
                 writer.add(step)?;
             }
+        }
+        if let Mode::Head(_) = mode {
+            writer.publish();
         }
         Ok(writer.program)
     }
@@ -152,20 +175,20 @@ pub struct Writer<'a, 'd> {
 impl Writer<'_, '_> {
     fn add(&mut self, step: &Step) -> Result<()> {
         let (tasks, buffers) = (self.program.tasks.len(), self.program.lives.len());
-        match (step, self.mode) {
+        match (step, self.mode.together()) {
             (Step::Store { value, out }, _) if self.row_blocks(value) > 1 => self.store_shared(value, *out),
             (Step::Pool(step), _) => self.pool(step),
             (Step::Select(step), _) => self.select(step)?,
             (Step::Sparse(step), _) => self.sparse(step)?,
             (Step::Lookup { lookup, out }, _) => self.look_up(lookup, *out),
             (Step::Store { value, out }, _) => self.store(value, "float", Operand::Buffer(*out)),
-            (Step::Products { x, products }, Mode::Few(tokens)) => self.few_products(x, products, tokens)?,
-            (Step::Products { x, products }, Mode::Pass) => self.pass_products(x, products)?,
+            (Step::Products { x, products }, Some(tokens)) => self.few_products(x, products, tokens)?,
+            (Step::Products { x, products }, None) => self.pass_products(x, products)?,
             (Step::Attention(step), _) => self.attention(step)?,
             (Step::Conv(step), _) => self.conv(step)?,
             (Step::DeltaRule(step), _) => self.delta_rule(step)?,
-            (Step::Experts(step), Mode::Few(tokens)) => self.few_experts(step, tokens)?,
-            (Step::Experts(step), Mode::Pass) => self.pass_experts(step)?,
+            (Step::Experts(step), Some(tokens)) => self.few_experts(step, tokens)?,
+            (Step::Experts(step), None) => self.pass_experts(step)?,
         }
         if step.is_redone() && self.mode != Mode::Pass {
             self.program.redone.extend(tasks..self.program.tasks.len());

@@ -9,7 +9,7 @@ use hearth_quant::{Matrix, Stack};
 
 use super::code::Code;
 use super::frame::{Frame, Fused, Operand};
-use super::lower::{Task, Writer};
+use super::lower::{Mode, Task, Writer};
 use super::mailbox::Mailbox;
 use crate::plan::{End, Experts, Expr, Step};
 use crate::runner::Result;
@@ -98,13 +98,19 @@ impl Writer<'_, '_> {
         });
         let ((tokens, warps, tiles), shared) = fitting(info, "a product", choices)?;
 
+        let published = matches!(self.mode, Mode::Head(_)).then_some(self.plan.output);
         let mut code = self.code();
         let (mut row, mut body, mut blocks) = (code.row(x), String::new(), 0);
         if groups > 1 {
             row = format!("shifted({row}, blockIdx.x / {} * {})", group.rows / tiles[0].rows, group.cols);
         }
         for (index, ((matrix, end), tile)) in products.iter().zip(tiles).enumerate() {
-            let (weights, end, first, rows) = (code.weights(&matrix.data), code.end(end), blocks, matrix.rows);
+            let (weights, out, first, rows) = (code.weights(&matrix.data), end.out, blocks, matrix.rows);
+            let mut end = code.end(end);
+            if Some(out) == published {
+                let [stored, mirror] = [Operand::Buffer(out), Operand::Outlet].map(|operand| code.argument(operand));
+                end = format!("mirrored<{rows}>({end}, {stored}, {mirror})");
+            }
             blocks += rows.div_ceil(tile.rows);
             code.define(&format!("struct Tile{index} {tile};"));
             let call = format!(

@@ -22,6 +22,7 @@ mod load;
 mod lookups;
 mod lower;
 mod lower_few;
+mod lower_head;
 mod lower_sparse;
 mod mailbox;
 mod misses;

@@ -14,6 +14,7 @@ use super::frame::Bases;
 use super::guess::Guesser;
 use super::lookups::Lookups;
 use super::lower::Program;
+use super::lower_head::Outlet;
 use super::misses::Misses;
 use super::staging::Staging;
 use super::stamps::Stamps;
@@ -28,6 +29,7 @@ pub struct Model {
     pub(super) cache: Cache,
     pub(super) misses: Misses,
     pub(super) delivery: Delivery,
+    pub(super) outlet: Outlet,
     pub(super) lookups: Lookups,
     /// The body and the head for one token, and the same for several.
     pub(super) few: [[Program; 2]; 2],
@@ -72,16 +74,16 @@ impl Model {
         } else {
             self.write(parts, tokens, false)?;
             if wanted.len() == tokens {
-                return Ok(self.delivery.logits(tokens));
+                return Ok(self.outlet.logits(tokens));
             }
             self.gather(wanted.iter().copied());
         }
         let [values, maxima] = &self.gathered;
-        Ok(Logits { values, maxima, ..self.delivery.logits(0) })
+        Ok(Logits { values, maxima, ..self.outlet.logits(0) })
     }
 
     pub(super) fn gather(&mut self, rows: impl Iterator<Item = usize>) {
-        for row in rows.map(|row| self.delivery.logits(FEW).row(row)) {
+        for row in rows.map(|row| self.outlet.logits(FEW).row(row)) {
             self.gathered[0].extend(row.values);
             self.gathered[1].extend(row.maxima);
         }

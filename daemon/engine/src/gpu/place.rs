@@ -84,7 +84,7 @@ impl<'a> Placed<'a> {
         let mut lowering =
             Lowering::new(&card.device, &Vec::from_iter(plans[..1].iter().chain(guess.iter().flatten())));
         let mut few = |tokens| -> Result<_> {
-            Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Few(tokens))?])
+            Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Head(tokens))?])
         };
         let few = [few(1)?, few(TOGETHER)?];
         let pass = lowering.program(&plans[0], Mode::Pass)?;

@@ -4,7 +4,6 @@ use hearth_gpu::mail::{Orders, Post};
 use hearth_gpu::{Event, Stream};
 
 use super::cache::Cache;
-use super::delivery::Delivery;
 use super::frame::Frame;
 use super::lower::{Program, Task};
 use super::misses::Misses;
@@ -26,14 +25,12 @@ fn queue(program: &Program, frame: &Frame, mut run: impl FnMut(&Task) -> Result<
     })
 }
 
-/// Queues the head, and hands its logits to the host.
-fn queue_head(head: &Program, frame: &Frame, delivery: &Delivery) -> Result<()> {
+fn queue_head(head: &Program, frame: &Frame) -> Result<()> {
     for (task, cost) in &head.tasks {
         task.queue(frame)?;
         frame.stamp(Cost { kind: Cost::HEAD, ..*cost })?;
     }
-    delivery.publish(frame, frame.buffers[head.output])?;
-    frame.stamp(Cost::none(Cost::HEAD))
+    Ok(())
 }
 
 impl Model {
@@ -52,7 +49,7 @@ impl Model {
         let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
             delivery.begin(&frame, frame.buffers[body.input])?;
             queue(body, &frame, run)?;
-            queue_head(head, &Frame { buffers: &buffers[1], ..frame }, delivery)
+            queue_head(head, &Frame { buffers: &buffers[1], ..frame })
         };
         let mut waiter = Waiter { cache, misses, stream, tokens, ticket, posts: vec![] };
 
@@ -135,7 +132,7 @@ impl Model {
             }
             let (stream, buffers, stamps) = (&self.stream, &self.buffers[1], self.stamps.as_ref());
             let frame = Frame { stream, bases: self.bases, buffers, tokens: rows.len(), parts: 0, stamps };
-            queue_head(head, &frame, &self.delivery)?;
+            queue_head(head, &frame)?;
             self.stream.sync()?;
             self.gather(0..rows.len());
         }

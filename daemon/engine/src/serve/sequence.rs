@@ -151,7 +151,7 @@ impl Sequence {
         let (Some(block), pages, done) = (&mut self.block, &self.pages, self.done) else { return Ok(0) };
         self.drafter.make(count, self.tokens[self.tokens.len() - 1], |token, index| {
             let mut part = Part { tokens: &[token], start: done + index, pages, block, outputs: 1, tentative: false };
-            Ok(runner.guess(&mut part, index > 0)?.row(0).best())
+            Ok(runner.guess(&mut part, index > 0)?.best())
         })
     }
 

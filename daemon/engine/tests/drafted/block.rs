@@ -47,9 +47,9 @@ fn check((machine, has_card): &SetUp, name: &str) {
         for (index, (ids, wanted)) in expected.top_ids.iter().zip(&expected.top_logprobs).enumerate() {
             let mut part = sequence.part(&prompt[expected.start + index..][..1], false);
             part.start += index;
-            let row = runner.guess(&mut part, index > 0).unwrap().row(0);
-            let total = row.values.iter().map(|logit| logit.exp()).sum::<f32>().ln();
-            let error = ids.iter().zip(wanted).map(|(&id, want)| (row.values[id as usize] - total - want).abs());
+            let row = runner.guess(&mut part, index > 0).unwrap();
+            let total = row.logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+            let error = ids.iter().zip(wanted).map(|(&id, want)| (row.logits[id as usize] - total - want).abs());
             errors.extend(error.max_by(f32::total_cmp));
             assert_eq!(row.best(), ids[0], "{name}, guess {index} at {}", expected.start);
         }

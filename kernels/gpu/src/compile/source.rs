@@ -44,6 +44,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers![
     "row_terms.cuh",
     "row_units.cuh",
     "select.cuh",
+    "shortlist.cuh",
     "sparse.cuh",
     "step.cuh",
     "tile.cuh",

@@ -10,7 +10,7 @@ use hearth_models::Gguf;
 use hearth_plugin::Graph;
 
 use crate::forecast::Forecast;
-use crate::logits::{Logits, RUN, maximum};
+use crate::logits::{Logits, RUN, Shortlist, maximum};
 use crate::machine::{Fit, MachineOptions};
 use crate::runner::{Error, FEW, Result, RunnerOptions};
 use crate::state::{Kind, PAGE};
@@ -192,13 +192,12 @@ impl Runner {
     }
 
     /// It is wrong at every fifth position.
-    pub fn guess(&mut self, part: &mut Part, _: bool) -> Result<Logits<'_>> {
+    pub fn guess(&mut self, part: &mut Part, _: bool) -> Result<Shortlist<'_>> {
         part.pages[part.start / PAGE].words.lock().unwrap()[part.start % PAGE] = part.tokens[0];
         let rows: Vec<u32> = part.pages.iter().flat_map(|page| page.words.lock().unwrap().clone()).collect();
         self.values = vec![0.0; VOCABULARY];
         self.values[next(&rows[..=part.start]) as usize ^ usize::from(part.start.is_multiple_of(5))] = 10.0;
-        self.maxima = self.values.chunks(RUN).map(maximum).collect();
-        Ok(Logits { vocabulary: VOCABULARY, values: &self.values, maxima: &self.maxima })
+        Ok(Shortlist { logits: &self.values, tokens: None })
     }
 
     pub fn keep(&mut self, parts: &mut [Part]) -> Result<()> {

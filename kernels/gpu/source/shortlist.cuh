@@ -1,0 +1,89 @@
+// Finds the likeliest token without reading the whole head, for guesses.
+//
+// A sketch holds each row in two bits a value. Tokens fall into CLASSES by their remainder, which parts neighbours such as
+// digits. A warp finds the best of one class by the sketch, and then gives that token its true logit.
+#pragma once
+#include "formats.cuh"
+#include "row.cuh"
+
+// Value i of a row is about (code − 1.5) · its step. A lane has a group of 32 values in each span of 1,024.
+template <u32 K, u32 ROWS> struct Sketch {
+    static constexpr u32 GROUPS = ceil_div(K, 32), SPANS = ceil_div(GROUPS, WARP);
+    // Bits 2i and 2i + 1 of a word's four bytes are the codes of its i-th four values.
+    uint2 codes[ROWS][SPANS][WARP];
+    float steps[ROWS];
+};
+
+// By a warp for each row.
+template <class F, u32 K, u32 ROWS> DEVICE void draw_sketch(const u8* matrix, Sketch<K, ROWS>* sketch) {
+    const u32 row = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
+    if (row >= ROWS) return;
+    matrix += (u64)row * F::bytes(K);
+    float squares = 0.f;
+    NO_UNROLL for (u32 group = lane_index(); group < sketch->GROUPS; group += WARP) {
+        each_four<F, K>(matrix, group, [&](int, Floats<4> v) { squares += total(v * v); });
+    }
+    // The best step for normally distributed values is their deviation.
+    const float step = sqrtf(warp_sum(squares) / K), inverse = step > 0.f ? 1.f / step : 0.f;
+    sketch->steps[row] = step;
+    NO_UNROLL for (u32 span = 0; span < sketch->SPANS; span++) {
+        u32 words[2] = {};
+        each_four<F, K>(matrix, span * WARP + lane_index(), [&](int i, Floats<4> v) {
+            UNROLL for (int j = 0; j < 4; j++) words[i / 4] |= (u32)fminf(fmaxf(v[j] * inverse + 2.f, 0.f), 3.f) << (8 * j + i % 4 * 2);
+        });
+        sketch->codes[row][span][lane_index()] = {words[0], words[1]};
+    }
+}
+
+// For one token's row `x`. `out` gets each class's logit, and then each one's token.
+template <class F, u32 ROWS, u32 CLASSES, class Row, u32 K = Row::WIDTH>
+DEVICE void shortlist(const u8* matrix, const Sketch<K, ROWS>* sketch, Row x, float* out) {
+    constexpr u32 SPANS = Sketch<K, ROWS>::SPANS, AT_ONCE = ceil_div(12, SPANS);
+    // Groups lie 36 values apart, so that lanes read different banks.
+    __shared__ __align__(16) float values[SPANS * WARP][36];
+    const u32 own = blockIdx.x * (ROW_THREADS / WARP) + uniform_warp_index(), lane = lane_index();
+    x.template prepare<ROW_THREADS>(begin_row(x), 0, 1);
+    for (u32 column = 4 * threadIdx.x; column < SPANS * WARP * 32; column += 4 * ROW_THREADS) {
+        put(&values[column / 32][column % 32], column < K ? four(x, 0, column) : Floats<4>{});
+    }
+    __syncthreads();
+    if (own >= CLASSES) return;
+
+    const auto quad = [&](u32 span, int i) { return load_floats<4>(&values[span * WARP + lane][4 * i]); };
+    float largest = 1e-30f;
+    NO_UNROLL for (u32 i = 0; i < 8 * SPANS; i++) {
+        UNROLL for (int j = 0; j < 4; j++) largest = fmaxf(largest, fabsf(quad(i / 8, i % 8)[j]));
+    }
+    const float inverse = 127.f / warp_max(largest);
+    u32 bytes[SPANS][8];
+    int sum = 0;
+    UNROLL for (u32 i = 0; i < 8 * SPANS; i++) sum = dp4a(bytes[i / 8][i % 8] = to_bytes(quad(i / 8, i % 8), inverse), bits::EACH, sum);
+
+    float best = -INFINITE;
+    u32 token = own;
+    NO_UNROLL for (u32 first = own; first < ROWS; first += AT_ONCE * CLASSES) {
+        uint2 codes[AT_ONCE][SPANS];
+        float steps[AT_ONCE];
+        UNROLL for (u32 n = 0; n < AT_ONCE; n++) {
+            const u32 row = first + n * CLASSES < ROWS ? first + n * CLASSES : own;
+            UNROLL for (u32 span = 0; span < SPANS; span++) codes[n][span] = sketch->codes[row][span][lane];
+            steps[n] = sketch->steps[row];
+        }
+        UNROLL for (u32 n = 0; n < AT_ONCE; n++) {
+            int dot = 0;
+            UNROLL for (u32 i = 0; i < 8 * SPANS; i++) {
+                const u32 word = i % 8 < 4 ? codes[n][i / 8].x : codes[n][i / 8].y;
+                dot = dp4a(word >> i % 4 * 2 & 3 * bits::EACH, bytes[i / 8][i % 8], dot);
+            }
+            const float score = steps[n] * warp_sum(2 * dot - 3 * sum);
+            if (score > best && first + n * CLASSES < ROWS) best = score, token = first + n * CLASSES;
+        }
+    }
+
+    float logit = 0.f;
+    UNROLL for (u32 span = 0; span < SPANS; span++) {
+        each_four<F, K>(matrix + (u64)token * F::bytes(K), span * WARP + lane, [&](int i, Floats<4> v) { logit += total(v * quad(span, i)); });
+    }
+    logit = warp_sum(logit);
+    if (lane == 0) out[own] = logit, ((u32*)out)[CLASSES + own] = token;
+}
