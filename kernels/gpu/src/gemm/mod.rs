@@ -2,6 +2,8 @@
 
 mod cases;
 
+use std::collections::BTreeSet;
+
 pub(crate) use cases::cases;
 use hearth_quant::Format;
 
@@ -13,6 +15,8 @@ use crate::{Arg, Epilogue, Info, Result, Source, Stream};
 const TILES: [Tile; 4] =
     [Tile::new(128, 4, 1, 2), Tile::new(64, 4, 1, 3), Tile::new(64, 2, 2, 1), Tile::new(32, 1, 4, 1)];
 
+/// A tile that is the best for no number of tokens up to this is left out.
+const LONG: usize = 16384;
 /// Token tiles that run together over all the rows.
 const BAND: usize = 8;
 
@@ -60,11 +64,15 @@ impl Gemm {
         let smallest = tiles.pop();
         tiles.retain(|tile| tile.suits(can) && tile.height() <= 2 * rows.next_multiple_of(32));
         tiles.extend(smallest);
-        let kernels = Kernels::new(tiles.iter().map(|tile| {
+        let mut gemm = Gemm { shape, groups, sms: info.sms, tiles, kernels: Kernels::new([]) };
+        // Each takes half a second to compile, and a small card is filled by the large ones alone.
+        let chosen = BTreeSet::from_iter((1..=LONG).step_by(32).map(|tokens| gemm.choose(tokens)));
+        gemm.tiles = chosen.into_iter().map(|index| gemm.tiles[index]).collect();
+        gemm.kernels = Kernels::new(gemm.tiles.iter().map(|tile| {
             let call = format!("gemm<{tile}, {format:?}, {rows}, {cols}, {groups}>(matrix_, x_, tokens_, end)");
             epilogue.kernel("gemm", &tile.bounds(), "const u8* matrix_, const u16* x_, int tokens_", &call)
         }));
-        Ok(Gemm { shape, groups, sms: info.sms, tiles, kernels })
+        Ok(gemm)
     }
 
     /// Its kernels, to be compiled ahead together with others.
@@ -95,7 +103,7 @@ impl Gemm {
             let block = 4096 + 512 * tile.tokens + weights + tile.tokens * tile.height();
             block * (5 * blocks).max(if tile.blocks > 1 { 6 } else { 0 })
         };
-        (0..self.tiles.len()).min_by_key(|&index| cost(self.tiles[index])).expect("the smallest tile is always kept")
+        (0..self.tiles.len()).min_by_key(|&index| cost(self.tiles[index])).expect("some tile is always kept")
     }
 }
 
