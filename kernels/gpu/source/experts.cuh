@@ -15,9 +15,8 @@
 struct ExpertsShape {
     int count, used, width, hidden;
     Mixing mixing;
-    bool biased;
+    bool biased, in_units;
     int rank_stride, weights_stride;
-    u64 gate_offset, up_offset, down_offset;
 };
 
 // Places first .. first + len of the sorted pairs.
@@ -40,7 +39,10 @@ struct Pass {
     u32* sorted;    // the pairs, by expert
     Batch* batches; // padded with empty ones
     const float *gate_biases, *up_biases, *down_biases, *scales;
-    int tokens, batch_len, batch_count, pad;
+    const float* units; // of each token's row, if `in_units`
+    int tokens, batch_len, batch_count;
+    // Within a slot. As constants, they would give each mix of formats its own copy of every kernel.
+    u32 gate_offset, up_offset, down_offset;
 };
 
 // A warp for each token.
@@ -101,17 +103,19 @@ template <ExpertsShape S, class Activate, class Gate, class Up> struct Widen {
     template <Tile T> static DEVICE void run(Pass pass, Batch batch, const u8* slot, const u16* rows) {
         auto token_of = [&](int i) { return (pass.sorted[batch.first + min(i, batch.len - 1)] & PAIR_MASK) / S.used; };
         Activations<T, S.width> x(dynamic_shared(), rows, token_of);
-        Weights<T, Gate, S.hidden, S.width, 2> gate(x.ring + x.BYTES, slot + S.gate_offset, blockIdx.x);
-        Weights<T, Up, S.hidden, S.width, 2> up(gate.ring + gate.BYTES, slot + S.up_offset, blockIdx.x);
+        Weights<T, Gate, S.hidden, S.width, 2> gate(x.ring + x.BYTES, slot + pass.gate_offset, blockIdx.x);
+        Weights<T, Up, S.hidden, S.width, 2> up(gate.ring + gate.BYTES, slot + pass.up_offset, blockIdx.x);
         if (!multiply(x, gate, up) || gate.row() >= S.hidden) return;
         const u64 first = (u64)batch.first * S.hidden + gate.row();
         u16* out = pass.hidden + first;
         auto each_two = [&](auto use) {
             for_own_tokens<T>([&](int i, int n, int e) {
+                const float unit = S.in_units ? __ldg(pass.units + token_of(i)) : 1.f;
                 auto value = [&](int row) {
-                    const u32 at = gate.row() + row;
-                    return Activate::of(biased<S.biased, S.hidden>(gate.result(row, n, e), pass.gate_biases, batch.expert, at),
-                                        biased<S.biased, S.hidden>(up.result(row, n, e), pass.up_biases, batch.expert, at));
+                    auto of = [&](auto& matrix, const float* biases) {
+                        return biased<S.biased, S.hidden>(matrix.result(row, n, e) * unit, biases, batch.expert, gate.row() + row);
+                    };
+                    return Activate::of(of(gate, pass.gate_biases), of(up, pass.up_biases));
                 };
                 use(i, value(0), value(1));
             });
@@ -157,7 +161,7 @@ template <ExpertsShape S, class Down> struct Narrow {
     template <Tile T> static DEVICE void run(Pass pass, Batch batch, const u8* slot, float* rows) {
         auto place_of = [&](int i) { return batch.first + min(i, batch.len - 1); };
         Activations<T, S.hidden> x(dynamic_shared(), pass.hidden, place_of);
-        Weights<T, Down, S.width, S.hidden, 4> down(x.ring + x.BYTES, slot + S.down_offset, blockIdx.x);
+        Weights<T, Down, S.width, S.hidden, 4> down(x.ring + x.BYTES, slot + pass.down_offset, blockIdx.x);
         // Loaded ahead and passed around the warp, so that no store waits for its address.
         u32 pairs[ceil_div(T.tokens, WARP)];
         UNROLL for (int i = 0; i < T.tokens; i += WARP) pairs[i / WARP] = pass.sorted[place_of(i + lane_index())];

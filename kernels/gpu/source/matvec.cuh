@@ -12,6 +12,7 @@
 //   CHUNKS           tasks in a row
 //   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
 //   ALIGNED          whether every task starts at a multiple of 16 bytes
+//   STAGED           whether a `Product` keeps its input in shared memory
 #pragma once
 #include "matvec_input.cuh"
 
@@ -133,7 +134,7 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
         const u32 warp = uniform_warp_index();
         const u8* weights = (const u8*)matrix + (u64)first_row * Own::ROW_BYTES;
         stream = {shared.take(Own::RINGS), shared.take<float>(Own::PARTIALS), warp, weights, warp < Tile::WARPS ? rows : 0};
-        input = {shared.take(In::BYTES)};
+        input = {shared.take(Tile::STAGED ? In::BYTES : 0)};
         inverse = shared.take<float>(T * Row::NORMS);
         x.prefetch();
         stream.start();
@@ -145,8 +146,12 @@ template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
         const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
         if (threadIdx.x * 32 < rows) end.warm(first, first_row + threadIdx.x * 32);
         x.template prepare<THREADS>(inverse, first, tokens);
-        fill<Tile::K, THREADS, T>(input, tokens, [&](u32 token, u32 column) { return four(x, first + token, column); });
-        if (stream.rows) stream.template run<ARRIVED>(input, 0, tokens);
+        if constexpr (Tile::STAGED) {
+            fill<Tile::K, THREADS, T>(input, tokens, [&](u32 token, u32 column) { return four(x, first + token, column); });
+            if (stream.rows) stream.template run<ARRIVED>(input, 0, tokens);
+        } else if (stream.rows) {
+            stream.template run<ARRIVED>(Unstaged<typename Tile::Format, Tile::K, Row>{{}, x}, first, tokens);
+        }
         __syncthreads();
         NO_UNROLL for (u32 item = threadIdx.x; item < tokens * Tile::ROWS; item += THREADS) {
             const u32 token = T == 1 ? 0 : item / Tile::ROWS, row = item - token * Tile::ROWS;

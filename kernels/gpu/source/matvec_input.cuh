@@ -32,6 +32,15 @@ template <class F, int K, int T> struct Input<F, K, T, true> {
     }
 };
 
+// The same without shared memory: a lane computes its values when it needs them.
+template <class F, int K, class Row> struct Unstaged : Input<F, K, 1> {
+    const Row& x;
+
+    DEVICE typename Input<F, K, 1>::Unit read(u32 token, u32 unit) const {
+        return {{four(x, token, 8 * unit), four(x, token, 8 * unit + 4)}};
+    }
+};
+
 // Each group of 32 values is rounded to int8 with a scale of its own. A unit is two neighbouring groups, which in most
 // formats share their loads and much of their decoding; its quarters lie apart, as above.
 template <class F, int K, int T> struct Input<F, K, T, false> {

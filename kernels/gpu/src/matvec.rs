@@ -22,6 +22,9 @@ pub struct RowTile {
     per_lane: usize,
     stages: usize,
     aligned: bool,
+    /// Whether a product should keep its input in shared memory, and whether this one does.
+    worth_staging: bool,
+    staged: bool,
 }
 
 impl RowTile {
@@ -33,7 +36,11 @@ impl RowTile {
         }
         let per_lane = if format.is_float() { 8 / format.block_bytes() } else { 1 };
         let lanes = cols.div_ceil(unit(format) * per_lane).next_power_of_two().clamp(4, 32);
-        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true };
+        // Long rows of floats would crowd out other blocks for nothing where each value is used once, or not fit at all.
+        let crowds = cols > 8192 && (rows == 1 || 4 * cols + 2 * RING > info.capabilities.shared_per_block);
+        let (worth_staging, staged) = (!(format.is_float() && crowds), true);
+        let mut tile =
+            RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true, worth_staging, staged };
         let steps = [rows * format.bytes(cols), 32 / lanes * format.bytes(cols), tile.task_bytes()];
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
@@ -43,9 +50,9 @@ impl RowTile {
         Ok(tile)
     }
 
-    /// The same with no more warps than tasks, which saves the others' rings.
+    /// The same for a `Product`, which saves the rings of warps without a task, and perhaps the input.
     pub fn lean(self) -> RowTile {
-        RowTile { warps: self.warps.min(self.tasks()), ..self }
+        RowTile { warps: self.warps.min(self.tasks()), staged: self.worth_staging, ..self }
     }
 
     /// Whether one piece of code can serve both.
@@ -76,7 +83,8 @@ impl RowTile {
 
     /// Bytes of shared memory for `tokens` rows of input.
     pub fn input_bytes(&self, tokens: usize) -> usize {
-        (tokens * if self.format.is_float() { 4 * self.cols } else { self.cols.div_ceil(64) * 88 }).next_multiple_of(16)
+        let row = if self.format.is_float() { 4 * self.cols } else { self.cols.div_ceil(64) * 88 };
+        if self.staged { (tokens * row).next_multiple_of(16) } else { 0 }
     }
 }
 
@@ -88,12 +96,13 @@ fn unit(format: Format) -> usize {
 /// The body of a C++ struct.
 impl fmt::Display for RowTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned } = self;
+        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, staged, .. } = self;
         let (chunks, stage) = (self.chunks(), self.stage());
         write!(
             f,
             "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, WARPS = {warps}, LANES = {lanes}, \
-             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned} }}; }}"
+             PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned}, \
+             STAGED = {staged} }}; }}"
         )
     }
 }

@@ -27,6 +27,8 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     cases.push((Format::Q8_0, |_| attention(Kv::F16), "attention"));
     cases.push((Format::Q8_0, |_| attention(Kv::Q8), "attention in 8 bits"));
     cases.push((Format::Q8_0, blocks, "streams and blocks"));
+    cases.push((Format::Q8_0, |_| large_experts(), "experts beyond the range of f16"));
+    cases.push((Format::Q8_0, |_| long_floats(), "long rows of floats"));
     check_cases(device, cases)
 }
 
@@ -119,6 +121,30 @@ fn experts(format: Format) -> Plan {
         }),
         WIDTH,
     )
+}
+
+/// Inputs reach 100,000 and hidden values millions, in a format whose products need the sums of their inputs.
+fn large_experts() -> Plan {
+    let mut plan = experts(Format::Q4_K);
+    if let Step::Experts(Experts { x: Expr { term: Term::RmsNorm { weight, .. }, .. }, .. }) = &mut plan.steps[0] {
+        *weight = Some((0..WIDTH).map(|column| if column == 0 { 1e5 } else { 1e3 }).collect());
+    }
+    plan
+}
+
+/// A few rows with an input that is too long for the shared memory of an RTX 20.
+fn long_floats() -> Plan {
+    let (rows, long) = (8, 32 * WIDTH);
+    let of = |width, term| Box::new(Expr { width, term });
+    let repeated = of(long, Term::Repeat { x: input(), count: 32, len: WIDTH });
+    let x = *of(
+        long,
+        Term::RmsNorm { x: repeated, size: long, epsilon: 1e-6, weight: Some(random::values(long, 2).into()) },
+    );
+    let products = vec![(random::matrix(Format::F32, rows, long, 3), End { value: *of(rows, Term::Result), out: 1 })];
+    let value = row(Term::Binary { a: input(), b: of(rows, Term::Load { buffer: 1, start: 0 }), op: Binary::Mul });
+    let steps = vec![Step::Products { x, products }, Step::Store { value, out: 2 }];
+    Plan { steps, widths: vec![WIDTH, rows, WIDTH], input: 0, output: 2 }
 }
 
 fn attention(kv: Kv) -> Plan {
@@ -214,6 +240,7 @@ mod tests {
                 (attention(Kv::F16), Format::F16),
                 (attention(Kv::Q8), Format::F16),
                 (blocks(Format::Q8_0), Format::Q8_0),
+                (long_floats(), Format::Q8_0),
             ] {
                 let placed = Placed::of(&card, [body, head(format)], None, format).unwrap();
                 for source in placed.few[1].iter().flat_map(|program| &program.sources) {

@@ -1,5 +1,6 @@
 //! Turns a plan into launches. Products and experts differ between writing and reading and have modules of their own.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
 use super::lower_few::{Up, aside};
 use super::pass::PassExperts;
-use crate::plan::{self, Buffer, Cost, End, Expr, Lookup, Plan, Step, View};
+use crate::plan::{self, Bounds, Buffer, Cost, End, Expr, Lookup, Plan, Step, View};
 use crate::runner::Result;
 
 /// As in `row.cuh`.
@@ -142,7 +143,8 @@ impl<'a> Lowering<'a> {
             lookups: vec![],
             redone: vec![],
         };
-        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, cost: Cost::default() };
+        let (cost, bounds) = Default::default();
+        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, cost, bounds };
         for (index, step) in plan.steps.iter().enumerate() {
             // A step that runs inside the next one has its cost counted there.
             let (own, carried) = (step.cost(), writer.cost);
@@ -170,6 +172,7 @@ pub struct Writer<'a, 'd> {
     pub step: usize,
     pub layer: usize,
     cost: Cost,
+    bounds: OnceCell<Bounds>,
 }
 
 impl Writer<'_, '_> {
@@ -256,20 +259,15 @@ impl Writer<'_, '_> {
         self.push_rows(kernel, 1);
     }
 
-    /// Stores `value` as f16, for the matrix units.
-    pub fn halves(&mut self, value: &Expr) -> Operand {
-        let width = value.width;
-        let out = self.temporary(move |tokens, _| 2 * width * tokens);
-        self.store(value, "u16", out);
-        out
-    }
-
-    /// The same for values of any size. Where they may be too large, each row has a unit, which is given too.
+    /// Stores `value` as f16, for the matrix units. Where it may be too large, each row has a unit, which is given too.
     pub fn halves_in_units(&mut self, value: &Expr) -> (Operand, Option<Operand>) {
-        if value.bound() <= LARGEST_HALF {
-            return (self.halves(value), None);
+        let bytes = 2 * value.width;
+        let out = self.temporary(move |tokens, _| bytes * tokens);
+        if self.bounds.get_or_init(|| self.plan.bounds()).of(value) <= LARGEST_HALF {
+            self.store(value, "u16", out);
+            return (out, None);
         }
-        let [out, units] = [2 * value.width, 4].map(|bytes| self.temporary(move |tokens, _| bytes * tokens));
+        let units = self.temporary(|tokens, _| 4 * tokens);
         let mut code = self.code();
         let (row, [to, to_units]) = (code.row(value), [out, units].map(|operand| code.argument(operand)));
         let body = format!("store_in_units({row}, (u16*){to}, (float*){to_units});");

@@ -28,6 +28,7 @@ pub struct PassExperts {
     rank: Operand,
     weights: Operand,
     scales: Operand,
+    units: Operand,
     /// Hands the host the input and the routing. It is a kernel, since the copy engines are busy with experts.
     to_cpu: Fused,
     /// Waits for the answer whose ticket is its `n`.
@@ -60,6 +61,7 @@ impl Writer<'_, '_> {
 
     pub fn pass_experts(&mut self, step: &plan::Experts) -> Result<()> {
         let (count, used, width) = (step.gate.count, step.used, step.gate.cols);
+        let (x, units) = self.halves_in_units(&step.x);
         let shape = ExpertsShape {
             count,
             used,
@@ -68,6 +70,7 @@ impl Writer<'_, '_> {
             mixing: step.mixing,
             activation: step.activation,
             biased: step.gate.biases.is_some(),
+            in_units: units.is_some(),
             formats: [step.gate.format, step.up.format, step.down.format],
             offsets: self.all.layers[self.layer].offsets,
             rank: self.columns(step.rank),
@@ -77,7 +80,7 @@ impl Writer<'_, '_> {
         self.needs(experts.sources());
         let sizer = experts.clone();
         let buffers @ [_, pairs, ids, factors, ..] = [
-            self.halves(&step.x),
+            x,
             self.temporary(move |tokens, _| 4 * width * used * tokens),
             self.temporary(move |tokens, _| 4 * used * tokens),
             self.temporary(move |tokens, _| 4 * used * tokens),
@@ -114,7 +117,8 @@ impl Writer<'_, '_> {
         let (sum, [rank, weights]) =
             (self.fused(kernel), [step.rank, step.weights].map(|view| Operand::Buffer(view.buffer)));
         let scales = step.scales.as_ref().map_or(Operand::Value(0), |scales| self.all.dense.place_vector(scales));
-        let experts = PassExperts { layer: self.layer, experts, buffers, rank, weights, scales, to_cpu, wait, sum };
+        let (layer, units) = (self.layer, units.unwrap_or(Operand::Value(0)));
+        let experts = PassExperts { layer, experts, buffers, rank, weights, scales, units, to_cpu, wait, sum };
         self.insert(Task::Experts(Box::new(experts)));
         Ok(())
     }
@@ -148,8 +152,8 @@ impl PassExperts {
     ) -> Result<()> {
         let [x, pairs, ids, factors, counts, scratch] = self.buffers.map(|buffer| frame.get(buffer));
         let biases = cache.layers[self.layer].biases.map_or([0; 3], |biases| biases.map(|biases| frame.get(biases)));
-        let routing =
-            Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases, scales: frame.get(self.scales) };
+        let [scales, units] = [self.scales, self.units].map(|operand| frame.get(operand));
+        let routing = Routing { tokens: frame.tokens, ids, factors, counts, scratch, biases, scales, units };
         let multiply = |table: u64| Ok(self.experts.multiply(frame.stream, &routing, table, x, pairs)?);
         let rows = Launch::new([frame.tokens, 1, 1], ROW_THREADS);
         let (layer, mut absent) = (&cache.layers[self.layer], cache.absent(self.layer));

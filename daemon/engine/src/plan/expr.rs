@@ -153,13 +153,6 @@ impl Expr {
             && self.operands().into_iter().all(Expr::is_pointwise)
     }
 
-    /// A magnitude that none of its values exceeds, whatever it reads.
-    pub fn bound(&self) -> f32 {
-        let Term::RmsNorm { size, weight, .. } = &self.term else { return f32::INFINITY };
-        (*size as f32).sqrt()
-            * weight.as_ref().map_or(1.0, |weight| weight.iter().fold(0.0, |most, w| w.abs().max(most)))
-    }
-
     /// Whether some of its values cost several of an operand's.
     pub fn has_sum(&self) -> bool {
         matches!(self.term, Term::Sum { .. }) || self.operands().into_iter().any(Expr::has_sum)

@@ -3,6 +3,7 @@
 //! Ops on a single row (norms, rotations, element-wise arithmetic) get no step of their own. They become
 //! [`Expr`]essions in the front or the end of a step that has real work to do.
 
+mod bounds;
 mod check;
 mod cost;
 mod draft;
@@ -15,6 +16,7 @@ mod weights;
 
 use std::ops::RangeInclusive;
 
+pub use bounds::Bounds;
 pub use check::{Checked, Invalid};
 pub use cost::Cost;
 pub use draft::Drafting;

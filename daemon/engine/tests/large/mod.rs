@@ -3,7 +3,7 @@
 use hearth_models::{Gguf, Model, Plugins};
 use hearth_quant::Format;
 
-use super::{SetUp, check_model, cpu, emulated, resident};
+use super::{SetUp, card, check_model, cpu, emulated, resident};
 
 /// Makes the hidden values of all experts and dense blocks this much larger: about 45,000 as a rule, and up to some
 /// millions. The weights still fit in f16.
@@ -40,4 +40,10 @@ fn on_the_cpu() {
 #[ignore = "slow"]
 fn emulated_writing_and_reading() {
     check(&emulated(resident(50)));
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn card_writing_and_reading() {
+    [0, 50, 100].into_iter().for_each(|percent| check(&card(resident(percent))));
 }

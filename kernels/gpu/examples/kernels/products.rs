@@ -73,6 +73,7 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
         mixing: Mixing::Softmax,
         activation: Function::Silu.into(),
         biased: false,
+        in_units: false,
         formats,
         offsets,
         rank: all,
@@ -103,7 +104,7 @@ fn experts_in(device: &Device, formats: [Format; 3]) -> Result<()> {
         print!("  {name:12}");
         for tokens in TOKENS {
             let [ids, factors, counts, scratch] = [&ids, &factors, &counts, &scratch].map(|buffer| buffer.address());
-            let routing = Routing { tokens, ids, factors, counts, scratch, biases: [0; 3], scales: 0 };
+            let routing = Routing { tokens, ids, factors, counts, scratch, biases: [0; 3], scales: 0, units: 0 };
             let route = time(&stream, 2, |_| experts.route(&stream, &routing, rank.address(), rank.address()))?;
             let product =
                 |half, rows| time(&stream, 2, |_| experts.product(half, &stream, &routing, table.address(), rows));

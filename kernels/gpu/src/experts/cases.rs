@@ -15,7 +15,20 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         let [rank, weights] = [1, count + 2].map(|start| Columns { start, stride: 2 * count + 3 });
         let biased = mixing == Mixing::Normalized;
         let activation = if biased { random::LIMITED } else { Function::Silu.into() };
-        ExpertsShape { count, used, width, hidden, mixing, activation, biased, formats, offsets, rank, weights }
+        ExpertsShape {
+            count,
+            used,
+            width,
+            hidden,
+            mixing,
+            activation,
+            biased,
+            in_units: false,
+            formats,
+            offsets,
+            rank,
+            weights,
+        }
     };
     let passes = [
         (shape(5, 2, Mixing::Softmax, [Q4_K, Q4_K, Q8_0], 256, 96), 170, 0),
@@ -67,7 +80,7 @@ fn routed(stream: &Stream, experts: &Experts, tokens: usize) -> Result<(Routing,
         [poisoned(stream, pairs)?, poisoned(stream, pairs)?, poisoned(stream, 4 * count)?, poisoned(stream, scratch)?];
     let [ids, factors, counts, scratch] = buffers.each_ref().map(Buffer::address);
     let (routing, rows) = (
-        Routing { tokens, ids, factors, counts, scratch, biases: [0; 3], scales: 0 },
+        Routing { tokens, ids, factors, counts, scratch, biases: [0; 3], scales: 0, units: 0 },
         stream.device().buffer_of(&rows)?,
     );
     experts.route(stream, &routing, rows.address(), rows.address())?;

@@ -39,6 +39,8 @@ pub struct ExpertsShape {
     pub activation: Activation,
     /// Whether the three products have biases.
     pub biased: bool,
+    /// Whether each token's row has a unit.
+    pub in_units: bool,
     /// The formats of gate, up and down.
     pub formats: [Format; 3],
     /// Where those start in a slot, at multiples of 16 bytes. The 16 bytes after each must be readable.
@@ -66,6 +68,8 @@ pub struct Routing {
     pub biases: [u64; 3],
     /// `f32 [expert]`: a last factor for each, or 0 for none.
     pub scales: u64,
+    /// `f32 [token]`: what its row has been divided by, where the shape has units.
+    pub units: u64,
 }
 
 /// Routes many tokens, and multiplies each expert with all of its tokens at once.
@@ -83,10 +87,11 @@ struct Pass {
     addresses: [u64; 8],
     biases: [u64; 3],
     scales: u64,
+    units: u64,
     tokens: i32,
     batch_len: i32,
     batch_count: i32,
-    pad: i32,
+    offsets: [u32; 3],
 }
 
 impl Experts {
@@ -195,7 +200,7 @@ impl Experts {
         })
     }
 
-    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch, biases, scales }: &Routing) -> Pass {
+    fn pass(&self, &Routing { tokens, ids, factors, counts, scratch, biases, scales, units }: &Routing) -> Pass {
         let [hidden, coarse, turns, sorted, batches, _] = self.scratch_offsets(tokens).map(|offset| scratch + offset);
         let (pairs, len) = (tokens * self.shape.used, self.tiles[self.choose(tokens)].1[0].tokens);
         // Each expert with a token can leave one batch short.
@@ -205,22 +210,23 @@ impl Experts {
             addresses,
             biases,
             scales,
+            units,
             tokens: tokens as i32,
             batch_len: len as i32,
             batch_count: count as i32,
-            pad: 0,
+            offsets: self.shape.offsets.map(|offset| offset as u32),
         }
     }
 }
 
 impl ExpertsShape {
     fn constants(&self) -> String {
-        let ExpertsShape { count, used, width, hidden, mixing, biased, offsets: [gate, up, down], .. } = self;
+        let ExpertsShape { count, used, width, hidden, mixing, biased, in_units, .. } = self;
         let (rank, weights) = (self.rank.stride, self.weights.stride);
         format!(
             "constexpr ExpertsShape S = {{.count = {count}, .used = {used}, .width = {width}, .hidden = {hidden},
-    .mixing = Mixing::{mixing:?}, .biased = {biased}, .rank_stride = {rank},
-    .weights_stride = {weights}, .gate_offset = {gate}, .up_offset = {up}, .down_offset = {down}}};"
+    .mixing = Mixing::{mixing:?}, .biased = {biased}, .in_units = {in_units}, .rank_stride = {rank},
+    .weights_stride = {weights}}};"
         )
     }
 }
