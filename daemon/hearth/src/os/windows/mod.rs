@@ -1,6 +1,7 @@
-//! Windows: console events, and stand-ins for what only Unix needs. Files take their folder's access list.
+//! Windows: console events, power throttling, and stand-ins for what only Unix needs. Files take their folder's access list.
 
 mod access;
+mod home;
 mod pipe;
 mod service;
 
@@ -15,7 +16,11 @@ use anyhow::Result;
 pub use pipe::{HOW_TO_JOIN, Local, Stream, connect};
 pub use service::{Service, is_service, tell};
 use tokio::signal::windows::{CtrlC, CtrlClose, ctrl_c, ctrl_close};
-use windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP;
+use windows_sys::Win32::System::Threading::{
+    CREATE_NEW_PROCESS_GROUP, GetCurrentProcess, PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+    PROCESS_POWER_THROTTLING_EXECUTION_SPEED, PROCESS_POWER_THROTTLING_STATE, ProcessPowerThrottling,
+    SetProcessInformation,
+};
 
 use super::Order;
 
@@ -51,6 +56,18 @@ pub fn share_like(_folder: &Path) {}
 
 pub fn create_private(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)
+}
+
+/// Windows may else confine a process whose window is not in front to efficiency cores and low clocks.
+pub fn use_fast_cores() {
+    let state = PROCESS_POWER_THROTTLING_STATE {
+        Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+        ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+        StateMask: 0,
+    };
+    let (state, size) = ((&raw const state).cast(), size_of_val(&state) as u32);
+    // SAFETY: the call is told the structure's size.
+    unsafe { SetProcessInformation(GetCurrentProcess(), ProcessPowerThrottling, state, size) };
 }
 
 /// Keeps the terminal's Ctrl-C from the child.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{io, process, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tokio::sync::Notify;
 use windows_service::service::{
     ServiceAccess, ServiceAction, ServiceActionType, ServiceControl, ServiceControlAccept, ServiceExitCode,
@@ -18,26 +18,13 @@ use windows_service::service_control_handler::{self, ServiceControlHandlerResult
 use windows_service::service_manager::{ServiceManager, ServiceManagerAccess};
 use windows_service::{define_windows_service, service_dispatcher};
 use windows_sys::Win32::System::Console::{STD_ERROR_HANDLE, SetStdHandle};
-use windows_sys::Win32::System::Threading::{
-    GetCurrentProcess, PROCESS_POWER_THROTTLING_CURRENT_VERSION, PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
-    PROCESS_POWER_THROTTLING_STATE, ProcessPowerThrottling, SetProcessInformation,
-};
 
-use super::access::Access;
-use crate::config::{self, Source, folders};
+use super::home;
+use crate::config::{Source, folders};
 use crate::os::Notice;
 
 const NAME: &str = "Hearth";
 const MAX_LOG_BYTES: u64 = 16 << 20;
-
-/// The service's folders, and who besides administrators may read (FR), or change (0x1301bf), what is in them. Left to
-/// itself, ProgramData lets every user read conversations and add plugins.
-const FOLDERS: [(&str, &str); 4] = [
-    ("", "(A;OICI;FRFX;;;LS)(A;OICI;FRFX;;;IU)"),
-    ("models", "(A;OICI;0x1301bf;;;LS)(A;OICI;0x1301bf;;;IU)"),
-    ("state", "(A;OICI;0x1301bf;;;LS)"),
-    ("logs", "(A;OICI;0x1301bf;;;LS)(A;OICI;FRFX;;;IU)"),
-];
 
 pub static STOP: Notify = Notify::const_new();
 pub static RELOAD: Notify = Notify::const_new();
@@ -109,6 +96,7 @@ fn main(_arguments: Vec<OsString>) {
 }
 
 fn serve() -> Result<()> {
+    home::check()?;
     log_to_file()?;
     let handle = service_control_handler::register(NAME, |control| {
         match control {
@@ -120,13 +108,12 @@ fn serve() -> Result<()> {
         ServiceControlHandlerResult::NoError
     })?;
     STATUS.get_or_init(|| handle);
-    use_fast_cores();
     crate::serve::serve(SOURCE.wait().clone(), false)
 }
 
 /// Makes a file the standard error. When it has grown large, it replaces the one before and a new one begins.
 fn log_to_file() -> io::Result<()> {
-    let path = folders::system_data().join("logs").join("hearth.log");
+    let path = home::log_file();
     let open = |path: &Path| {
         let file = File::options().create(true).append(true).open(path)?;
         // SAFETY: the thread below keeps the file open until it has been replaced twice.
@@ -146,33 +133,8 @@ fn log_to_file() -> io::Result<()> {
     Ok(())
 }
 
-/// Windows may else confine a process without a window to efficiency cores and low clocks.
-fn use_fast_cores() {
-    let state = PROCESS_POWER_THROTTLING_STATE {
-        Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
-        ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
-        StateMask: 0,
-    };
-    let (state, size) = ((&raw const state).cast(), size_of_val(&state) as u32);
-    // SAFETY: the call is told the structure's size.
-    unsafe { SetProcessInformation(GetCurrentProcess(), ProcessPowerThrottling, state, size) };
-}
-
 fn prepare() -> Result<()> {
-    for (name, others) in FOLDERS {
-        let folder = folders::system_data().join(name);
-        ensure!(!folder.is_symlink() || name == "models", "{} is a link; remove it", folder.display());
-        let access = Access::parse(&format!("O:BAD:P(A;OICI;FA;;;SY)(A;OICI;FA;;;BA){others}"))?;
-        let made = fs::create_dir_all(&folder).and_then(|()| access.apply(&folder));
-        made.with_context(|| format!("cannot prepare {}", folder.display()))?;
-    }
-    if !folders::system_config().exists() {
-        let ours = config::DEFAULT.replace("~/.local/share/hearth/", "").replace("~/.local/state/hearth", "state");
-        fs::write(
-            folders::system_config(),
-            ours.replace("\"/run/user/1000/hearth/hearth.sock\"", r"'\\.\pipe\hearth'"),
-        )?;
-    }
+    home::prepare()?;
     let manager = ServiceManager::local_computer(None::<&str>, ServiceManagerAccess::CONNECT)?;
     let restart = |wait| ServiceAction { action_type: ServiceActionType::Restart, delay: Duration::from_secs(wait) };
     let service = manager.open_service(NAME, ServiceAccess::CHANGE_CONFIG | ServiceAccess::START)?;
