@@ -12,6 +12,8 @@ pub struct Hardware {
     pub cpu: String,
     /// The RAM that this process may use, and the GPU memory that the engine may.
     pub memory: Memory,
+    /// The bytes that other programs and the system leave of the card now.
+    pub vram_free: usize,
     device: hearth_gpu::Result<Option<Device>>,
 }
 
@@ -19,11 +21,13 @@ impl Hardware {
     /// Looks for a card too, unless the budget is 0.
     pub fn probe(settings: &Settings) -> Hardware {
         let device = settings.machine().open_card();
-        let total = device.iter().flatten().flat_map(Device::memory).map(|memory| memory.total).sum::<usize>();
+        let memory = device.iter().flatten().flat_map(Device::memory).next();
+        let (total, vram_free) = memory.map_or((0, 0), |memory| (memory.total, memory.free));
         let vram = settings.vram_mib.map_or(total, |mib| total.min(mib.saturating_mul(1 << 20)));
         Hardware {
             cpu: hearth_cpu::describe(),
             memory: Memory { ram: crate::ram::measure().total as u64, vram: vram as u64 },
+            vram_free,
             device,
         }
     }

@@ -3,11 +3,12 @@
 //! Left alone it would read an expert one page fault at a time, each with the cold experts around it. Advice against
 //! reading around is no cure, since Linux then stops noticing which pages are in use.
 
+use bytes::Bytes;
 use hearth_cpu::Pool;
 use hearth_quant::Stack;
 
-/// Linux cuts a request for more than this short, on a disk with its default settings.
-const REQUEST: usize = 128 << 10;
+/// The bytes asked for at a time. Linux cuts a longer request short, on a disk with its default settings.
+const REQUEST: usize = if cfg!(windows) { 32 << 20 } else { 128 << 10 };
 const PAGE: usize = 4096;
 
 /// Has whatever RAM lacks of these experts read from disk, all at once. It does not wait for the bytes.
@@ -25,6 +26,15 @@ pub fn fetch(pool: &Pool, stacks: [&Stack; 3], experts: impl IntoIterator<Item =
 pub fn want(bytes: &[u8]) {
     let (start, end) = (bytes.as_ptr().addr() / PAGE * PAGE, bytes.as_ptr_range().end.addr());
     (start..end).step_by(REQUEST).for_each(|at| advise(at, REQUEST.min(end - at), Advice::Wanted));
+}
+
+/// Has tensors that will all be needed read in the background, in this order. Linux sees to that by itself, but Windows
+/// reads only a few pages of a mapping at each fault.
+pub fn read_ahead(tensors: impl Iterator<Item = Bytes>) {
+    if cfg!(windows) {
+        let tensors = Vec::from_iter(tensors);
+        std::thread::spawn(move || tensors.into_iter().for_each(|tensor| want(&tensor)));
+    }
 }
 
 /// Makes the RAM under weights that are on the card the first to be given up.
@@ -50,5 +60,21 @@ fn advise(start: usize, len: usize, advice: Advice) {
     unsafe { libc::madvise(std::ptr::without_provenance_mut(start), len, advice) };
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(windows)]
+fn advise(start: usize, len: usize, advice: Advice) {
+    use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, VirtualUnlock, WIN32_MEMORY_RANGE_ENTRY};
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+    let range =
+        WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: std::ptr::without_provenance_mut(start), NumberOfBytes: len };
+    // SAFETY: neither call changes what any address holds.
+    unsafe {
+        match advice {
+            Advice::Wanted => PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0),
+            // Unlocking pages that are not locked takes them out of the working set.
+            Advice::Spare => VirtualUnlock(range.VirtualAddress, len),
+        }
+    };
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
 fn advise(_: usize, _: usize, _: Advice) {}

@@ -83,6 +83,7 @@ impl Runner {
         let unified = card.iter().flatten().any(|card| card.options.unified_memory);
         let mut checked = Checked::new(file, graph)?.within(if unified { 0 } else { ram });
         checked.kv = options.kv;
+        checked.read_ahead();
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
         let mut drafts = false;
         let on_card = card.and_then(|card| {

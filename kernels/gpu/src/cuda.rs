@@ -121,6 +121,12 @@ impl Driver for Cuda {
         Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0)
     }
 
+    #[cfg(windows)]
+    fn luid(&self) -> Option<[u8; 8]> {
+        let (mut luid, mut nodes) = ([0u8; 8], 0);
+        call!(cuDeviceGetLuid(luid.as_mut_ptr().cast(), &mut nodes, self.device)).ok().map(|_| luid)
+    }
+
     fn memory(&self) -> Result<Memory> {
         self.enter()?;
         let mut total = 0;

@@ -26,6 +26,8 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Device {
     pub(crate) driver: Arc<dyn Driver>,
+    #[cfg(windows)]
+    budget: Option<crate::budget::Budget>,
     info: Arc<Info>,
     cache: Arc<Cache>,
     loaded: Arc<Mutex<HashMap<u128, Kernel>>>,
@@ -52,7 +54,14 @@ impl Device {
         options: &Options,
     ) -> Device {
         let cache = Arc::new(Cache::new(compiler, options.cache_dir.join("kernels")));
-        Device { driver: Arc::new(driver), info: Arc::new(info), cache, loaded: Arc::default() }
+        Device {
+            #[cfg(windows)]
+            budget: driver.luid().and_then(crate::budget::Budget::of),
+            driver: Arc::new(driver),
+            info: Arc::new(info),
+            cache,
+            loaded: Arc::default(),
+        }
     }
 
     /// The same device and memory, with kernels and launches held to `capabilities`.
@@ -71,9 +80,21 @@ impl Device {
         self.driver.is_integrated()
     }
 
-    /// Its memory now.
+    /// Its memory now. On Windows no more is free than the display driver's budget for this process has left.
     pub fn memory(&self) -> Result<Memory> {
+        #[cfg(windows)]
+        if let Some(budget) = &self.budget {
+            return Ok(budget.bound(self.driver.memory()?));
+        }
         self.driver.memory()
+    }
+
+    /// The most RAM that the system lets it pin, staging buffers included, on a PC that has `ram` bytes.
+    pub fn pinnable(&self, ram: usize) -> usize {
+        cfg_select! {
+            windows => self.budget.as_ref().and_then(|budget| budget.pinnable()).unwrap_or(ram / 2),
+            _ => ram,
+        }
     }
 
     /// The kernels of `sources`, in order. Those that are neither loaded nor on disk are compiled, on all cores, so ask

@@ -34,6 +34,11 @@ pub(crate) trait Driver: Send + Sync {
     fn version(&self) -> Result<i32>;
     /// Whether the device's memory is the machine's RAM.
     fn is_integrated(&self) -> Result<bool>;
+    /// The number by which Windows knows the device.
+    #[cfg(windows)]
+    fn luid(&self) -> Option<[u8; 8]> {
+        None
+    }
     fn memory(&self) -> Result<Memory>;
     fn alloc(&self, bytes: usize) -> Result<Handle>;
     /// Returns the host address of new pinned, mapped memory.

@@ -6,6 +6,8 @@
 //! its context.
 
 pub mod attention;
+#[cfg(windows)]
+mod budget;
 pub mod check;
 mod compile;
 mod conv;

@@ -143,7 +143,7 @@ impl Card {
     /// See [`Pinned::of`].
     pub fn pins(&self, file: &Gguf, wanted: &[&[u8]]) -> Arc<Pins> {
         // Pinned file pages still count as available, so the limit is on their sum.
-        let limit = ram::measure().pinnable(RAM_HEADROOM);
+        let limit = ram::measure().pinnable(&self.device, RAM_HEADROOM);
         let limit = self.options.pin_mib.map_or(limit, |mib| limit.min(mib.saturating_mul(MIB)));
         self.pinned().of(&self.device, file, wanted, limit)
     }

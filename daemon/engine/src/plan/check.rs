@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use bytes::Bytes;
 use hearth_models::Gguf;
 use hearth_plugin::{Draft, Graph, Id, Op, Weight};
 use hearth_quant::{Kv, Matrix, Stack};
@@ -66,10 +67,21 @@ impl<'a> Checked<'a> {
 
     /// Notes whether `ram` bytes hold its matrices. Tables do not count, since only a few of their rows are read.
     pub fn within(self, ram: usize) -> Self {
-        let products = self.ops.iter().filter(|op| matches!(op, Op::Linear { .. } | Op::Experts { .. }));
-        let names: HashSet<&String> = products.flat_map(weights_of).map(|weight| &weight.tensor).collect();
-        let bytes: usize = names.iter().filter_map(|name| self.file.tensor(name)).map(|it| it.data.len()).sum();
-        Checked { paged: bytes > ram, ..self }
+        let matrices = self.tensors_of(|op| matches!(op, Op::Linear { .. } | Op::Experts { .. }));
+        Checked { paged: matrices.map(|it| it.len()).sum::<usize>() > ram, ..self }
+    }
+
+    /// Starts to read the dense matrices from disk, and then the experts if RAM holds them all.
+    pub fn read_ahead(&self) {
+        let experts = self.tensors_of(|op| matches!(op, Op::Experts { .. })).filter(|_| !self.paged);
+        crate::paging::read_ahead(self.tensors_of(|op| matches!(op, Op::Linear { .. })).chain(experts));
+    }
+
+    /// The bytes of some ops' weights, each once.
+    fn tensors_of(&self, wanted: fn(&&Op) -> bool) -> impl Iterator<Item = Bytes> {
+        let (weights, mut seen) = (self.ops.iter().filter(wanted).flat_map(weights_of), HashSet::new());
+        let names = weights.map(|weight| &weight.tensor).filter(move |name| seen.insert(*name));
+        names.filter_map(|name| Some(self.file.tensor(name)?.data.clone()))
     }
 
     /// The places where the model can be cut in two, because a single result crosses: the residual. The last one

@@ -15,11 +15,12 @@ pub fn doctor(config: &Config, out: Output) -> Result<()> {
     report.add("cpu", json!(hardware.cpu), text, [])?;
     report.add("ram", json!(hardware.memory.ram), bytes, [])?;
     let gpu = hardware.gpu();
-    let card = gpu.iter().flatten().next().map(|name| json!({"name": name, "bytes": hardware.memory.vram}));
+    let (all, free) = (hardware.memory.vram, hardware.memory.vram.min(hardware.vram_free as u64));
+    let card = gpu.iter().flatten().next().map(|name| json!({"name": name, "bytes": all, "free_bytes": free}));
     let describe = |card: &Value| match card {
         Value::Null if config.vram_mib == Some(0) => "not used, as `vram_mib` is 0".into(),
         Value::Null => "none that can be used, so models run on the CPU".into(),
-        _ => format!("{}, {}", text(&card["name"]), bytes(&card["bytes"])),
+        _ => format!("{}, {}, {} free", text(&card["name"]), bytes(&card["bytes"]), bytes(&card["free_bytes"])),
     };
     report.add("gpu", json!(card), describe, gpu.err())?;
 

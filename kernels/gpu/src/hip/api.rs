@@ -116,12 +116,14 @@ constants! {
     CAPTURE_THREAD_LOCAL: c_int = 1, "hipStreamCaptureModeThreadLocal";
 }
 
-/// `hipDeviceProp_tR0600`, for the two texts that no attribute gives.
+/// `hipDeviceProp_tR0600`, for what no attribute gives.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
 pub struct Properties {
     pub name: [u8; 256],
-    _between: [u8; 904],
+    _uuid: [u8; 16],
+    pub luid: [u8; 8],
+    _between: [u8; 880],
     pub arch: [u8; 256],
     _rest: [u8; 56],
 }

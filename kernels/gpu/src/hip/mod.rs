@@ -120,6 +120,11 @@ impl Driver for Hip {
         Ok(self.device.integrated)
     }
 
+    #[cfg(windows)]
+    fn luid(&self) -> Option<[u8; 8]> {
+        get!(self.api, hipGetDevicePropertiesR0600(self.device.index)).ok().map(|all: Properties| all.luid)
+    }
+
     fn memory(&self) -> Result<Memory> {
         let mut total = 0;
         Ok(Memory { free: get!(self.enter()?, hipMemGetInfo(&mut total))?, total })

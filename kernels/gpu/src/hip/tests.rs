@@ -45,6 +45,7 @@ fn the_bindings_match_the_headers() {
         ("sizeof(hipDeviceProp_tR0600)", size_of::<Properties>()),
         ("alignof(hipDeviceProp_tR0600)", align_of::<Properties>()),
         ("offsetof(hipDeviceProp_tR0600, name)", offset_of!(Properties, name)),
+        ("offsetof(hipDeviceProp_tR0600, luid)", offset_of!(Properties, luid)),
         ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(Properties, arch)),
     ];
     let values = layout.iter().map(|&(name, value)| (name, value as i64)).chain(CONSTANTS.iter().copied());

@@ -47,6 +47,12 @@ impl Saver {
             unsafe {
                 libc::nice(10)
             };
+            #[cfg(windows)]
+            // SAFETY: the calls take no pointer.
+            unsafe {
+                use windows_sys::Win32::System::Threading as threads;
+                threads::SetThreadPriority(threads::GetCurrentThread(), threads::THREAD_PRIORITY_BELOW_NORMAL)
+            };
             for (trash, jobs) in inbox {
                 trash.into_iter().for_each(|key| folder.remove(key));
                 let jobs = jobs.into_iter().take_while(|_| !cut_short.load(Relaxed));
