@@ -118,7 +118,7 @@ def deb(name: str, files: Files, terms: Files, options: argparse.Namespace, scra
             **{script.name: script for script in HERE.glob("deb/p*")},
         }
     lay_out(under("DEBIAN", control), root)
-    compression = ["-Zxz"] if options.profile == "release" else ["-Zgzip", "-z1"]
+    compression = ["-Zxz", "-z9"] if options.profile == "release" else ["-Zgzip", "-z1"]
     run("dpkg-deb", "--root-owner-group", *compression, "--build", root, options.out)
 
 

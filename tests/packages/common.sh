@@ -24,6 +24,15 @@ soon() {
     "$@"
 }
 
+# old_and_new ROOT FOLDER ARGUMENTS...: packages in old/, and with a higher version in new/.
+old_and_new() {
+    if [ -n "${HEARTH_PACKAGES:-}" ]; then
+        mkdir -p "$2" && cp -r "$HEARTH_PACKAGES"/{old,new} "$2"
+    else
+        "$1/packaging/build.py" "${@:3}" --out "$2/old" && "$1/packaging/build.py" "${@:3}" --out "$2/new" --version 99.0.0 --no-nvrtc
+    fi
+}
+
 # write_case ROOT FOLDER: a tiny model, a request, and the pattern of the tokens with which transformers answers it.
 write_case() {
     cp "$1/tests/reference/fixtures/qwen3moe.gguf" "$2/tiny.gguf"

@@ -12,12 +12,7 @@ trap 'rm -rf "$work"' EXIT
     --include=systemd,systemd-sysv,udev,dbus,linux-image-cloud-amd64,ca-certificates,curl,rpm,kmod,libpam-systemd bookworm "$system"
 cp -a "$system" "$work/disk"
 t=$work/disk/t
-if [ -n "${HEARTH_PACKAGES:-}" ]; then
-    cp -r "$HEARTH_PACKAGES" "$t"
-else
-    "$root/packaging/build.py" deb rpm --out "$t/old" "$@"
-    "$root/packaging/build.py" deb rpm --out "$t/new" "$@" --version 99.0.0 --no-nvrtc
-fi
+old_and_new "$root" "$t" deb rpm "$@"
 cp "$root"/tests/packages/{common,guest,hub}.sh "$t"
 write_case "$root" "$t"
 cat >"$work/disk/etc/systemd/system/test.service" <<END
