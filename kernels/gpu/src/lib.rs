@@ -61,6 +61,9 @@ pub enum Error {
     /// There is a card, but nothing to compile its kernels with.
     #[error("no usable NVRTC library, which compiles the GPU's kernels: {0}")]
     NoCompiler(String),
+    /// The same for an AMD card.
+    #[error("no usable hipRTC library, which compiles the GPU's kernels: {0}. Install ROCm, or on Windows the HIP SDK")]
+    NoHiprtc(String),
     /// There is a card, but it must not be used.
     #[error("{0}")]
     Refused(String),

@@ -1,4 +1,4 @@
-//! Fetches a vendor's own libraries, which an install from source lacks, out of a pinned wheel.
+//! Fetches a vendor's own libraries, which an install may lack, from pinned addresses.
 
 use std::env::consts::{ARCH, OS};
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use super::download::{self, Origin};
 use super::hub::{Remote, agent};
 use crate::{Error, Result};
 
-/// A zip archive on the web, and the files that are wanted from it.
+/// A zip archive on the web and the files that are wanted from it, or else a single library.
 #[derive(Clone, Copy, Debug)]
 pub struct Wheel<'a> {
     /// Where it is.
@@ -22,7 +22,8 @@ pub struct Wheel<'a> {
     pub size: u64,
     /// Its checksum, in hex.
     pub sha256: &'a str,
-    /// Paths in the archive. They appear in this order, so the one that others look for comes last.
+    /// Paths in the archive. They appear in this order, so the one that others look for comes last. None
+    /// for a file that is wanted as it is.
     pub members: &'a [&'a str],
 }
 
@@ -65,12 +66,40 @@ impl Wheel<'_> {
         })
     }
 
+    /// AMD's hipRTC of ROCm 6.4 for Windows, whose driver lacks it, in the order to install them. AMD publishes these
+    /// files with its Orochi library, and the sizes and checksums are those of that commit's Git LFS pointers.
+    pub fn hiprtc() -> &'static [Wheel<'static>] {
+        macro_rules! library {
+            ($name:literal, $size:literal, $sha256:literal) => {
+                Wheel {
+                    url: concat!(
+                        "https://media.githubusercontent.com/media/GPUOpen-LibrariesAndSDKs/Orochi/",
+                        "a6eb6134f9bb6d4220355682ed61a4cb6572673a/contrib/bin/win64/",
+                        $name,
+                        "0604.dll"
+                    ),
+                    size: $size,
+                    sha256: $sha256,
+                    members: &[],
+                }
+            };
+        }
+        &[
+            library!("amd_comgr", 121_159_576, "face8405d08135bcf307687b5aedca3061396220f43a0c4bffe134662ff5851d"),
+            library!("hiprtc-builtins", 1_113_496, "c792d7940ad54166f116400f14d393c4e564eadf39428a0b5c56d0b4746accc0"),
+            library!("hiprtc", 1_922_968, "c0e5913442de957f3faa1133ceedd1a8000831cbc32347bf63f03915b58a6446"),
+        ]
+    }
+
     /// Puts the members into `folder` under their bare names, once the archive's checksum is right. Blocks, and resumes
     /// an earlier attempt.
     pub fn install(&self, folder: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let lock = fs::create_dir_all(folder).and_then(|()| File::create(folder.join(".lock")));
         let _lock = lock.and_then(|lock| lock.lock().map(|()| lock)).map_err(Error::io(folder))?;
         let file = Remote::large(self.url, self.size, self.sha256);
+        if self.members.is_empty() {
+            return download::all(self, &[&file], folder, 0, progress);
+        }
         // Libraries deflate to well over a third.
         download::all(self, &[&file], folder, 3 * self.size, progress)?;
         let path = folder.join(file.name());

@@ -42,6 +42,20 @@ fn only_the_wanted_members_of_the_pinned_wheel_appear() {
     wheel.install(folder.path(), &mut |_| {}).unwrap();
     assert_eq!(visible(folder.path()), ["wanted.so"]);
     assert_eq!(std::fs::read(folder.path().join("wanted.so")).unwrap(), b"lib/wanted.so");
+
+    let whole = Wheel { members: &[], ..wheel };
+    assert_refused(Wheel { sha256: "00", ..whole }.install(folder.path(), &mut |_| {}), "wrong checksum");
+    assert_eq!(visible(folder.path()), ["wanted.so"]);
+    whole.install(folder.path(), &mut |_| {}).unwrap();
+    assert_eq!(std::fs::read(folder.path().join("a.whl")).unwrap(), std::fs::read(file.path()).unwrap());
+}
+
+#[test]
+#[ignore = "downloads 124 MB"]
+fn hiprtc_is_where_it_is_pinned() {
+    let folder = TempDir::new().unwrap();
+    Wheel::hiprtc().iter().for_each(|library| library.install(folder.path(), &mut |_| {}).unwrap());
+    assert_eq!(visible(folder.path()), ["amd_comgr0604.dll", "hiprtc-builtins0604.dll", "hiprtc0604.dll"]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use libloading::Library;
 
 use crate::compile::usual_folders;
 use crate::driver::Handle;
-use crate::{Error, Options, Result};
+use crate::{Error, Hiprtc, Options, Result};
 
 /// Declares a library's functions, all of which return a status, as a table that is filled when it is loaded.
 macro_rules! functions {
@@ -46,6 +46,7 @@ functions! { Runtime:
     hipGetDeviceCount(*mut c_int);
     hipGetDevicePropertiesR0600(*mut Properties, c_int);
     hipDeviceGetAttribute(*mut c_int, c_int, c_int);
+    hipDeviceGetPCIBusId(*mut u8, c_int, c_int);
     hipSetDevice(c_int);
     hipMemGetInfo(*mut usize, *mut usize);
     hipMalloc(*mut Handle, usize);
@@ -131,13 +132,17 @@ pub struct Properties {
 // SAFETY: it holds only bytes.
 unsafe impl bytemuck::Zeroable for Properties {}
 
-/// The first file whose name starts with one of `prefixes`: beside Hearth, in the system's folders or in ROCm's.
+/// The first file whose name starts with one of `prefixes`: in ROCm's folders, beside Hearth, in the system's, or
+/// among the downloads.
 pub fn find(options: &Options, prefixes: &[&str]) -> Option<PathBuf> {
-    let roots = ["ROCM_PATH", "HIP_PATH", "SystemRoot"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    // On Windows, the runtime that came with the driver suits it better than the SDK's.
+    let roots = ["SystemRoot", "ROCM_PATH", "HIP_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let own = roots.chain(["/opt/rocm".into()]).flat_map(|root| ["lib", "bin", "System32"].map(|name| root.join(name)));
     // A distribution's HIP is often older than the ROCm that its user has installed.
-    let mut folders = own.filter(|folder| folder.is_absolute()).chain(usual_folders(&options.cache_dir));
-    folders.find_map(|folder| {
+    let folders = own.filter(|folder| folder.is_absolute()).chain(usual_folders(&options.cache_dir));
+    // Windows wants a library's whole path, and an empty `cache_dir` would mean wherever the process was started.
+    let cache_dir = std::path::absolute(&options.cache_dir).ok();
+    folders.chain(cache_dir.as_deref().map(Hiprtc::download_folder)).find_map(|folder| {
         let names =
             Vec::from_iter(fs::read_dir(&folder).ok()?.flatten().flat_map(|entry| entry.file_name().into_string()));
         prefixes

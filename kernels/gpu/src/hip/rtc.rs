@@ -1,15 +1,17 @@
 //! AMD's run-time compiler.
 
 use std::ffi::{CString, c_int};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 use std::sync::Arc;
+
+use libloading::Library;
 
 use super::api::{self, Rtc, SUCCESS};
 use crate::compile::Compiler;
 use crate::{Capabilities, Error, Options, Resources, Result, Source};
 
-const FILES: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "hiprtc07", "hiprtc06"];
+pub(super) const FILES: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "hiprtc07", "hiprtc06"];
 const FLAGS: [&str; 9] = [
     "-std=c++20",
     "-O3",
@@ -29,7 +31,8 @@ pub(crate) fn generation(arch: &str) -> Option<u32> {
     families.into_iter().find_map(|(family, generation)| (arch.strip_prefix(family)?.len() == 1).then_some(generation))
 }
 
-/// The hipRTC library, set to one instruction set. It needs neither a card nor a driver.
+/// The hipRTC library, set to one instruction set. It needs neither a card nor a driver. A process's
+/// compilations take turns, behind a lock of the library's.
 #[derive(Clone)]
 pub struct Hiprtc {
     library: Arc<Rtc>,
@@ -39,12 +42,17 @@ pub struct Hiprtc {
 }
 
 impl Hiprtc {
+    /// The folder under `cache_dir` where a downloaded library belongs.
+    pub fn download_folder(cache_dir: &Path) -> PathBuf {
+        cache_dir.join("hiprtc")
+    }
+
     /// Loads the first library in the usual places, to compile for `arch`.
     pub fn find(options: &Options, arch: &str) -> Result<Hiprtc> {
         let generation = generation(arch).ok_or_else(|| Error::Unsupported(format!("{arch} code")))?;
-        let missing =
-            "hipRTC, which compiles an AMD card's kernels, is missing: install ROCm, or on Windows the HIP SDK";
-        let file = api::find(options, &FILES).ok_or_else(|| Error::Refused(missing.into()))?;
+        let file = api::find(options, &FILES).ok_or_else(|| Error::NoHiprtc("none is in the usual places".into()))?;
+        // SAFETY: AMD's libraries have no conditions on being loaded.
+        companions(&file).iter().for_each(|file| std::mem::forget(unsafe { Library::new(file) }));
         let target = [format!("--offload-arch={arch}"), format!("-DRDNA={generation}")];
         let flags = FLAGS.map(String::from).into_iter().chain(target).collect();
         Ok(Hiprtc { library: Arc::new(Rtc::load(&file)?), file: file.canonicalize().unwrap_or(file), flags })
@@ -55,6 +63,14 @@ impl Hiprtc {
         let code = self.compile(&source.name, &source.expand(self.vendor_header(), &Capabilities::RDNA))?;
         resources(&source.name, &code).map(|resources| (code, resources))
     }
+}
+
+/// The libraries beside `hiprtc0604.dll` that it opens by their bare names. Windows does not look for them there, but finds
+/// them once they are loaded.
+pub(super) fn companions(file: &Path) -> Vec<PathBuf> {
+    let version = file.file_name().and_then(|name| name.to_str()?.strip_prefix("hiprtc"));
+    let named = |version| ["amd_comgr", "hiprtc-builtins"].map(|name| file.with_file_name(format!("{name}{version}")));
+    version.into_iter().flat_map(named).collect()
 }
 
 impl Compiler for Hiprtc {

@@ -77,6 +77,17 @@ fn the_real_library_has_every_function_and_offers_no_card() {
 }
 
 #[test]
+fn a_downloaded_hiprtc_is_found_with_its_companions() {
+    let state = tempfile::tempdir().unwrap();
+    let folder = Hiprtc::download_folder(state.path());
+    let files = ["amd_comgr0604.dll", "hiprtc-builtins0604.dll", "hiprtc0604.dll"].map(|name| folder.join(name));
+    std::fs::create_dir(&folder).unwrap();
+    files.iter().for_each(|file| std::fs::write(file, "").unwrap());
+    let found = api::find(&Options { cache_dir: state.path().into(), nvrtc: None }, &rtc::FILES[2..]).unwrap();
+    assert_eq!([rtc::companions(&found), vec![found]].concat(), files);
+}
+
+#[test]
 fn a_discrete_card_comes_before_an_integrated_one() {
     let best = |devices: &[(&str, usize, bool)]| {
         let offer = |(&(arch, sms, integrated), index): (&(&str, _, _), _)| {
