@@ -75,6 +75,11 @@ impl Device {
         &self.info
     }
 
+    /// The bytes of an integrated GPU that the firmware has set aside, where the system tells.
+    pub fn set_aside(&self) -> Option<usize> {
+        self.driver.set_aside()
+    }
+
     /// Whether its memory is the machine's RAM, or a part of that which the firmware has set aside.
     pub fn is_integrated(&self) -> Result<bool> {
         self.driver.is_integrated()

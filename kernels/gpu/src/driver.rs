@@ -40,6 +40,10 @@ pub(crate) trait Driver: Send + Sync {
         None
     }
     fn memory(&self) -> Result<Memory>;
+    /// The bytes of an integrated GPU that the firmware has set aside, where the system tells.
+    fn set_aside(&self) -> Option<usize> {
+        None
+    }
     fn alloc(&self, bytes: usize) -> Result<Handle>;
     /// Returns the host address of new pinned, mapped memory.
     fn alloc_host(&self, bytes: usize) -> Result<Handle>;

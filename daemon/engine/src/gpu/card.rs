@@ -178,20 +178,22 @@ fn budget_of(all: usize, limit: Option<usize>) -> usize {
 /// What the device can give now.
 fn free(device: &Device, unified: bool) -> Result<usize> {
     let memory = device.memory()?;
-    Ok(if unified { free_in_ram(memory, &ram::measure()) } else { memory.free })
+    Ok(if unified { free_in_ram(memory, device.set_aside(), &ram::measure()) } else { memory.free })
 }
 
-/// An integrated GPU's driver offers RAM that programs use too. But what is more than all the system's RAM has been set
-/// aside by the firmware.
-fn free_in_ram(memory: Memory, ram: &Ram) -> usize {
-    if memory.total > ram.total { memory.free } else { memory.free.min(ram.available.saturating_sub(RAM_HEADROOM)) }
+/// An integrated GPU's driver offers either what the firmware has set aside, or RAM that programs use too: on Linux,
+/// perhaps more than there is. Where the system does not tell which, more than all its RAM must have been set aside.
+fn free_in_ram(memory: Memory, set_aside: Option<usize>, ram: &Ram) -> usize {
+    let own = set_aside.map_or(memory.total > ram.total, |bytes| memory.total <= bytes);
+    if own { memory.free } else { memory.free.min(ram.available.saturating_sub(RAM_HEADROOM)) }
 }
 
 #[test]
 fn unified_memory_is_bounded_by_ram_unless_it_is_set_aside() {
-    let free = |gpu: usize, total: usize, available: usize| {
+    let free = |gpu: usize, set_aside: Option<usize>, total: usize, available: usize| {
         let ram = Ram { total: total << 30, available: available << 30 };
-        free_in_ram(Memory { free: gpu << 30, total: gpu << 30 }, &ram) >> 30
+        free_in_ram(Memory { free: gpu << 30, total: gpu << 30 }, set_aside.map(|gib| gib << 30), &ram) >> 30
     };
-    assert_eq!([free(120, 126, 100), free(64, 126, 100), free(96, 31, 20), free(8, 16, 2)], [97, 64, 96, 0]);
+    assert_eq!([free(120, None, 126, 100), free(64, None, 126, 100), free(96, None, 31, 20)], [97, 64, 96]);
+    assert_eq!([free(128, Some(1), 125, 100), free(48, Some(48), 78, 20), free(8, Some(2), 16, 2)], [97, 48, 0]);
 }

@@ -130,6 +130,13 @@ impl Driver for Hip {
         Ok(Memory { free: get!(self.enter()?, hipMemGetInfo(&mut total))?, total })
     }
 
+    fn set_aside(&self) -> Option<usize> {
+        let mut bus = [0; 16];
+        call!(self.api, hipDeviceGetPCIBusId(bus.as_mut_ptr(), bus.len() as c_int, self.device.index)).ok()?;
+        let bus = CStr::from_bytes_until_nul(&bus).ok()?.to_str().ok()?;
+        std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus}/mem_info_vram_total")).ok()?.trim().parse().ok()
+    }
+
     fn alloc(&self, bytes: usize) -> Result<Handle> {
         get!(self.enter()?, hipMalloc(bytes))
     }
