@@ -4,10 +4,16 @@
 #include "types.cuh"
 
 #ifdef __AMDGCN__
-// The number of blocks is left out. It would cut the registers for the sake of blocks that shared memory has no room
-// for.
+// The number of blocks sets only the most waves for each of a unit's two SIMDs. To save registers for more than that, which
+// shared memory has no room for, the compiler would make loads wait for each other.
+constexpr int most_waves(int threads, int blocks = 32) {
+    const int waves = threads * blocks / 64, with_all_registers = RDNA == 2 ? 4 : 6;
+    return waves < with_all_registers ? with_all_registers : waves < 16 ? waves : 16;
+}
 #define THREADS_OF(threads, ...) threads
-#define KERNEL(...) extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(1, THREADS_OF(__VA_ARGS__)))) void
+#define KERNEL(...)                                                                                \
+    extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(1, THREADS_OF(__VA_ARGS__)), \
+                                         amdgpu_waves_per_eu(1, most_waves(__VA_ARGS__)))) void
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define IN_SPACE(n) __attribute__((address_space(n)))
 
@@ -22,6 +28,14 @@ DEVICE u32 shared_address(const void* p) { return (u32)(u64)(IN_SPACE(3) const v
 template <class T> DEVICE T load_shared(u32 address, u32 offset) {
     return *(IN_SPACE(3) const T*)((IN_SPACE(3) const u8*)(u64)address + offset);
 }
+
+// HIP's is assigned as a block of bytes, which keeps an array of them on the stack.
+#define uint4 Words4
+struct alignas(16) Words4 {
+    typedef u32 Whole __attribute__((vector_size(16)));
+    u32 x, y, z, w;
+    DEVICE Words4& operator=(const Words4& other) { return *(Whole*)this = *(const Whole*)&other, *this; }
+};
 
 // ROCm's versions differ in which of these they have.
 #define __ldg(p) (*in_global(p))
@@ -105,7 +119,8 @@ template <class T> DEVICE T shuffle(T x, int lane) {
 // All lanes give the same mask.
 template <class T> DEVICE T shuffle_xor(T x, int mask) {
     const u32 bits = BITS_AS(u32, x);
-    switch (mask) {
+    // The compiler does not unroll a reduction's loop if this choice is made for a mask that it does not know yet.
+    switch (__builtin_constant_p(mask) ? mask : 0) {
     case 1: return from_neighbour<1>(x);
     case 2: return from_neighbour<2>(x);
     case 4: return from_neighbour<4>(x);

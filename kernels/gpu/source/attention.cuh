@@ -18,11 +18,12 @@ template <u32 SIZE> struct HalfRows {
     static DEVICE u32 at(u32 row, u32 chunk) { return row * STRIDE + 16 * (SWIZZLED ? chunk ^ row % 8 : chunk); }
 
     // Loads the 16×16 square that lies `down` and `across` squares on from the one where this lane gives `offset`.
-    template <bool TRANSPOSED = false>
-    static DEVICE void load(u32 (&m)[4], const u8* rows, u32 offset, u32 down, u32 across) {
+    template <bool TRANSPOSED = false, class Operand>
+    static DEVICE void load(Operand& m, const u8* rows, u32 offset, u32 down, u32 across) {
         const u8* row = rows + (SWIZZLED ? offset ^ across % 4 * 32 : offset);
         u32 rest = (SWIZZLED ? across / 4 * 128 : across * 32) + down * 16 * STRIDE;
-        TRANSPOSED ? ldmatrix_transposed(m, row, rest) : ldmatrix(m, row, rest);
+        if constexpr (TRANSPOSED) ldmatrix_transposed(m, row, rest);
+        else ldmatrix(m, row, rest);
     }
 
     // Has THREADS threads start to copy ROWS rows, of which those from `valid` on become zero.
@@ -31,11 +32,11 @@ template <u32 SIZE> struct HalfRows {
         constexpr u32 ROUND = THREADS / CHUNKS;
         u32 first = threadIdx.x % THREADS / CHUNKS, chunk = threadIdx.x % THREADS % CHUNKS;
         if (THREADS % CHUNKS && first >= ROUND) return;
-        UNROLL for (u32 down = 0; down < ROWS; down += ROUND) {
-            if (ROWS % ROUND && first + down >= ROWS) break;
+        copy_each<ROWS, ROUND>([&](u32 down, auto copy) {
+            if (ROWS % ROUND && first + down >= ROWS) return;
             u8* target = to + at(first + down % 8, chunk) + down / 8 * 8 * STRIDE;
-            copy_async(target, source(first, down) + 8 * chunk, (int)down < valid - (int)first);
-        }
+            copy(target, source(first, down) + 8 * chunk, (int)down < valid - (int)first);
+        });
         copy_commit();
     }
 };
@@ -69,7 +70,7 @@ template <class S> struct AttentionWarp {
     // The shuffle tells the compiler that a warp's lanes agree.
     const u32 index = shuffle(threadIdx.x / WARP, 0), member = index % TEAM, team = index / TEAM;
     const u32 scorer = member % SCORERS, lane = threadIdx.x % WARP;
-    // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8.
+    // Indexed by band and by half: a lane has a part of rows lane / 4 and lane / 4 + 8. `out` is in pairs' order.
     float out[BANDS][2 * COLUMN_STEPS][4] = {}, out_base[BANDS][2];
     float sum[BANDS][2] = {}, sum_base[BANDS][2];
     float scores[BANDS][2 * KEY_STEPS][4];
@@ -78,6 +79,10 @@ template <class S> struct AttentionWarp {
     DEVICE u32 row(u32 band, u32 half) const { return (team * BANDS + band) * 16 + half * 8 + lane / 4; }
 
 #define EACH_ROW UNROLL for (u32 band = 0; band < BANDS; band++) UNROLL for (u32 half = 0; half < 2; half++)
+
+    template <u32 N> static DEVICE void rearrange(float (&sums)[BANDS][N][4]) {
+        UNROLL for (auto& band : sums) UNROLL for (u32 n = 0; n < N; n += 2) rearrange_pair(band[n], band[n + 1]);
+    }
 
     DEVICE void start(const AttentionJob<S>& job, const float* sinks) {
         EACH_ROW {
@@ -96,16 +101,15 @@ template <class S> struct AttentionWarp {
         u32 k = Rows::at(scorer * KEY_STEPS * 16 + lane / 16 * 8 + lane % 8, lane / 8 % 2);
         EACH_ROW UNROLL for (auto& score : scores[band]) score[2 * half] = score[2 * half + 1] = 0;
         UNROLL for (u32 d = 0; d < S::SIZE / 16; d++) {
-            u32 a[BANDS][4], b[4];
+            Square<false> a[BANDS];
+            Square<true> b;
             UNROLL for (u32 band = 0; band < BANDS; band++) Rows::load(a[band], shared.q, q, band, d);
             UNROLL for (u32 n = 0; n < KEY_STEPS; n++) {
                 Rows::load(b, shared.k[tile % S::STAGES], k, n, d);
-                UNROLL for (u32 band = 0; band < BANDS; band++) {
-                    mma(scores[band][2 * n], a[band], b[0], b[1]);
-                    mma(scores[band][2 * n + 1], a[band], b[2], b[3]);
-                }
+                UNROLL for (u32 band = 0; band < BANDS; band++) mma_pair(scores[band][2 * n], scores[band][2 * n + 1], a[band], b);
             }
         }
+        rearrange(scores);
     }
 
     DEVICE void mask(const AttentionJob<S>& job, int first_key, u32 window) {
@@ -164,11 +168,13 @@ template <class S> struct AttentionWarp {
             moved |= base[band][half] != out_base[band][half];
         }
         if (!ballot(moved)) return;
+        rearrange(out);
         EACH_ROW {
             float keep = fast_exp2(out_base[band][half] - base[band][half]);
             UNROLL for (auto& values : out[band]) values[2 * half] *= keep, values[2 * half + 1] *= keep;
             rebase_sum(band, half, out_base[band][half] = base[band][half]);
         }
+        rearrange(out);
     }
 
     DEVICE void add_values(u32 tile) {
@@ -192,16 +198,14 @@ template <class S> struct AttentionWarp {
             }
             UNROLL for (u32 d = 0; d < COLUMN_STEPS; d++) {
                 Rows::template load<true>(b, shared.v[tile % S::STAGES], v, n, d);
-                UNROLL for (u32 band = 0; band < BANDS; band++) {
-                    mma(out[band][2 * d], a[band], b[0], b[1]);
-                    mma(out[band][2 * d + 1], a[band], b[2], b[3]);
-                }
+                UNROLL for (u32 band = 0; band < BANDS; band++) mma_pair(out[band][2 * d], out[band][2 * d + 1], a[band], b);
             }
         }
     }
 
     // Writes the result, whole or partial. The sums pass through the posts of `tile`, which must be free.
     DEVICE void finish(const AttentionArgs& args, const AttentionJob<S>& job, u32 tile) {
+        rearrange(out);
         EACH_ROW sum[band][half] = warp_sum<4>(sum[band][half]);
         if constexpr (SCORERS > 1) {
             Post& post = shared.posts[tile % 2][team][scorer];
@@ -234,7 +238,7 @@ template <class S> DEVICE void attend(const AttentionArgs& args) {
     constexpr u32 SPAN = S::Kept::SPAN, ROW = S::PACKED ? S::SIZE / 16 * 9 : S::SIZE;
     constexpr u32 TO_VALUES = S::KV_HEADS * SPAN * ROW;
     dependent_release();
-    const auto job = AttentionJob<S>::template find<false>(args, blockIdx.x);
+    const auto job = AttentionJob<S>::template find<false>(args, args.first_block + blockIdx.x);
     if (!job.splits) return;
     const u32 all_tiles = job.tiles(args.window), skipped = all_tiles * job.split / job.splits;
     const u32 tiles = all_tiles * (job.split + 1) / job.splits - skipped;

@@ -17,6 +17,7 @@ struct AttentionArgs {
     u64 layer_offset, spill;
     int tokens, part_count, wave, budget, window;
     float scale;
+    u32 first_block, unused; // Long work takes several launches.
 };
 
 // S has the model's HEADS and KV_HEADS, and the tile's ROWS, KEYS and MIN_TILES for a split.

@@ -55,9 +55,16 @@ template <class Tile, u32 T> struct Stream {
         const int own = lane_index() * 16 - skew_of(task), left = min((int)(rows * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - own;
         const u8* from = weights + ((int)offset_of(task) + own);
         if (row_of(task) < rows) {
+#if HAS_ASYNC_COPY
+            // Through `copy_each`, NVRTC takes up to 7 registers more.
             UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
                 if (at < left) copy_async(stage(index) + lane_index() * 16 + at, from + at);
             }
+#else
+            copy_each<Tile::STAGE, WARP * 16>([&](int at, auto copy) {
+                if (at < left) copy(stage(index) + lane_index() * 16 + at, from + at);
+            });
+#endif
         }
         copy_commit();
     }

@@ -76,12 +76,50 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
-#if !HAS_ASYNC_COPY
-DEVICE void copy_async(void* to, const void* from, bool valid = true) {
-    *(uint4*)to = valid ? *in_global((const uint4*)from) : uint4{0, 0, 0, 0};
+#if !HAS_MMA_PAIR
+// An operand of `mma_pair`: four registers, or what `ldmatrix` loads into it. The right one is b0 and b1 for c, then for d.
+template <bool RIGHT> using Square = u32[4];
+
+// Two products with one left operand. Their sums lie in an order of the vendor's, which `rearrange_pair` turns into that
+// of `mma`, or back. Where HAS_MMA_PAIR is set, it is several times as fast as two of `mma`.
+DEVICE void mma_pair(float (&c)[4], float (&d)[4], const Square<false>& a, const Square<true>& b) {
+    mma(c, a, b[0], b[1]), mma(d, a, b[2], b[3]);
 }
+DEVICE void rearrange_pair(float (&)[4], float (&)[4]) {}
+#define HAS_MMA_PAIR 0
+#endif
+
+#if HAS_ASYNC_COPY
+// For each multiple `at` of STEP below END, `each(at, copy)` may call `copy` once, as it would `copy_async`.
+template <int END, int STEP, class Each> DEVICE void copy_each(Each each) {
+    UNROLL for (int at = 0; at < END; at += STEP) each(at, [](auto... arguments) { copy_async(arguments...); });
+}
+#else
+// It has no branch, since on RDNA that would make each of a thread's loads wait for the one before.
+DEVICE uint4 load_or_zeros(const void* from, bool valid) {
+    alignas(16) static const u32 ZEROS[4] = {};
+    return *in_global((const uint4*)(valid ? from : ZEROS));
+}
+
+DEVICE void copy_async(void* to, const void* from, bool valid = true) { *(uint4*)to = load_or_zeros(from, valid); }
 DEVICE void copy_commit() {}
 template <int PENDING = 0> DEVICE void copy_wait() {}
+
+// A batch's loads are all under way before its first store waits.
+template <int END, int STEP, class Each> DEVICE void copy_each(Each each) {
+    constexpr int N = ceil_div(END, STEP), BATCH = N < 8 ? N : 8;
+    UNROLL for (int first = 0; first < N; first += BATCH) {
+        uint4 held[BATCH] = {};
+        UNROLL for (int i = 0; i < BATCH && first + i < N; i++) {
+            const auto load = [&](void*, const void* from, bool valid = true) { held[i] = load_or_zeros(from, valid); };
+            each((first + i) * STEP, load);
+        }
+        asm volatile("" ::: "memory");
+        UNROLL for (int i = 0; i < BATCH && first + i < N; i++) {
+            each((first + i) * STEP, [&](void* to, const void*, bool = true) { *(uint4*)to = held[i]; });
+        }
+    }
+}
 #endif
 
 #if !HAS_DEPENDENT_LAUNCH

@@ -1,7 +1,7 @@
 // Chooses each token's best blocks, as `hearth_plugin::Selection` says: one kernel scores all keys, and one picks.
 //
 // S has the HEADS and their SIZE, the SPAN, the COUNT to choose, and TOKENS: how many tokens' heads, padded to a power
-// of two, make 64.
+// of two, make 64. HOLDS says whether there are registers for all of them.
 #pragma once
 #include "blocks.cuh"
 #include "route.cuh"
@@ -23,8 +23,9 @@ struct SelectArgs {
 // A warp keeps the 64 heads of a run of tokens in registers, as the right operand, and streams keys through the left
 // one straight from their pages. A product may take its columns in any order, so each lane loads 16 bytes at a time.
 // Heads are dealt so that lane t of each four gets the results of heads 16t to 16t + 15, and sums most of them itself.
+// Unless it HOLDS them, it reads the heads again for each 16 keys, a chunk ahead, and takes all through each chunk.
 template <class S> DEVICE void score_keys(const SelectArgs& args) {
-    constexpr int CHUNKS = S::SIZE / 32, PADDED = 64 / S::TOKENS, SUMS = ceil_div(16, PADDED);
+    constexpr int CHUNKS = S::SIZE / 32, PADDED = 64 / S::TOKENS, SUMS = ceil_div(16, PADDED), AT_ONCE = S::HOLDS ? 1 : 8;
     dependent_release();
     const int warp = uniform_warp_index(), g = lane_index() / 4, t = lane_index() % 4;
     const int sharing = blockDim.x / WARP / args.together;
@@ -43,12 +44,13 @@ template <class S> DEVICE void score_keys(const SelectArgs& args) {
         }
     };
     uint4 q[8][CHUNKS], next[2][CHUNKS];
-    fetch(next, key);
-    UNROLL for (int n = 0; n < 8; n++) {
+    const auto fetch_heads = [&](int n, int i) {
         const int slot = g / 2 * 16 + 2 * n + g % 2;
         const i64 head = (i64)(row + min(slot / PADDED, run.len - 1)) * S::HEADS + min(slot % PADDED, S::HEADS - 1);
-        UNROLL for (int i = 0; i < CHUNKS; i++) q[n][i] = ((const uint4*)(args.q + head * S::SIZE))[4 * i + t];
-    }
+        q[n][i] = ((const uint4*)(args.q + head * S::SIZE))[4 * i + t];
+    };
+    fetch(next, key);
+    UNROLL for (int i = 0; S::HOLDS && i < 8 * CHUNKS; i++) fetch_heads(i / CHUNKS, i % CHUNKS);
     float weights[16];
     UNROLL for (int i = 0; i < 16; i++) {
         const int token = min((16 * t + i) / PADDED, run.len - 1), head = (16 * t + i) % PADDED;
@@ -61,14 +63,18 @@ template <class S> DEVICE void score_keys(const SelectArgs& args) {
         UNROLL for (int i = 0; i < 2 * CHUNKS; i++) k[i % 2][i / 2] = next[i % 2][i / 2];
         if (key + step < keys) fetch(next, key + step);
         float sums[SUMS][2] = {};
-        UNROLL for (int n = 0; n < 8; n++) {
-            float products[4] = {};
-            UNROLL for (int i = 0; i < CHUNKS; i++) {
-                mma(products, {k[0][i].x, k[1][i].x, k[0][i].y, k[1][i].y}, q[n][i].x, q[n][i].y);
-                mma(products, {k[0][i].z, k[1][i].z, k[0][i].w, k[1][i].w}, q[n][i].z, q[n][i].w);
+        UNROLL for (int n = 0; !S::HOLDS && n < 8; n++) fetch_heads(n, 0);
+        UNROLL for (int first = 0; first < 8; first += AT_ONCE) {
+            float products[AT_ONCE][4] = {};
+            UNROLL for (int turn = 0; turn < CHUNKS * AT_ONCE; turn++) {
+                const int i = turn / AT_ONCE, n = first + turn % AT_ONCE;
+                if (!S::HOLDS && i + 1 < CHUNKS) fetch_heads(n, i + 1);
+                mma(products[n - first], {k[0][i].x, k[1][i].x, k[0][i].y, k[1][i].y}, q[n][i].x, q[n][i].y);
+                mma(products[n - first], {k[0][i].z, k[1][i].z, k[0][i].w, k[1][i].w}, q[n][i].z, q[n][i].w);
             }
-            UNROLL for (int i = 0; i < 4; i++) {
-                sums[(2 * n + i % 2) / PADDED][i / 2] += weights[2 * n + i % 2] * fmaxf(products[i], 0.f);
+            UNROLL for (int i = 0; i < 4 * AT_ONCE; i++) {
+                const int head = 2 * (first + i / 4) + i % 2;
+                sums[head / PADDED][i / 2 % 2] += weights[head] * fmaxf(products[i / 4][i % 4], 0.f);
             }
         }
         UNROLL for (int i = 0; i < 2 * SUMS; i++) {

@@ -19,6 +19,8 @@ struct Tile {
     constexpr int threads() const { return warps * slices * WARP; }
     constexpr int depth() const { return slices * 128; }
     constexpr int quads() const { return warps * 8; }
+    // Whether it takes its tokens 16 at a time.
+    constexpr bool pairs() const { return HAS_MMA_PAIR && tokens % 16 == 0; }
 };
 
 // A quad is the four lanes with the same rows.
@@ -170,6 +172,14 @@ template <Tile T, class W, int ROWS, int COLS, int OWN> struct Weights {
         UNROLL for (int m = 0; m < OWN / 2; m++) mma(sums[m][n], operands[half][m], b0, b1);
     }
 
+    DEVICE void accumulate_pair(int n, int half, const u32 (&b)[4]) {
+        UNROLL for (int m = 0; m < OWN / 2; m++) mma_pair(sums[m][n], sums[m][n + 1], operands[half][m], b);
+    }
+
+    DEVICE void rearrange() {
+        UNROLL for (auto& rows : sums) UNROLL for (int n = 0; n < T.tokens / 8; n += 2) rearrange_pair(rows[n], rows[n + 1]);
+    }
+
     // Leaves the sums of all slices in the first, added in a fixed order.
     DEVICE void join_slices() {
         constexpr int COUNT = OWN * T.tokens / 4, STRIDE = T.warps * WARP;
@@ -207,13 +217,20 @@ template <Tile T, int COLS, class... Ws> DEVICE bool multiply(const Activations<
             // Any earlier, the copies hold up the loads that start the matrix units: 5 to 9% slower on an H100.
             if (AHEAD > 0 && eighth == 1) fetch(step + AHEAD);
             (weights.convert(step, eighth), ...);
-            UNROLL for (int n = 0; n < T.tokens / 8; n++) {
+            UNROLL for (int n = 0; n < T.tokens / 8; n += 1 + T.pairs()) {
                 uint4 b = x.load(step, eighth, n);
-                (weights.accumulate(n, 0, b.x, b.y), ...);
-                (weights.accumulate(n, 1, b.z, b.w), ...);
+                if constexpr (T.pairs()) {
+                    uint4 next = x.load(step, eighth, n + 1);
+                    (weights.accumulate_pair(n, 0, {b.x, b.y, next.x, next.y}), ...);
+                    (weights.accumulate_pair(n, 1, {b.z, b.w, next.z, next.w}), ...);
+                } else {
+                    (weights.accumulate(n, 0, b.x, b.y), ...);
+                    (weights.accumulate(n, 1, b.z, b.w), ...);
+                }
             }
         }
     }
+    if constexpr (T.pairs()) (weights.rearrange(), ...);
     if constexpr (T.slices > 1) (weights.join_slices(), ...);
     return slice_index<T>() == 0;
 }

@@ -92,9 +92,10 @@ impl Select {
         let source = |name: &str, threads: usize, call: &str| {
             let text = format!(
                 "#include \"select.cuh\"
-struct S {{ enum : int {{ HEADS = {heads}, SIZE = {size}, SPAN = {span}, COUNT = {count}, TOKENS = {} }}; }};
+struct S {{ enum : int {{ HEADS = {heads}, SIZE = {size}, SPAN = {span}, COUNT = {count}, TOKENS = {}, HOLDS = {} }}; }};
 KERNEL({threads}) {name}(SelectArgs args) {{ {call}(args); }}",
-                shape.run()
+                shape.run(),
+                info.capabilities.native_mma
             );
             Source::new(name, text)
         };

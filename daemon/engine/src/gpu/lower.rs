@@ -333,9 +333,11 @@ impl Writer<'_, '_> {
         self.needs(attention.sources());
 
         let sinks = step.sinks.as_ref().map(|sinks| self.all.dense.place_vector(sinks));
+        let pass = !self.dependent();
         self.push(move |frame| {
             let call = Call {
                 parts: frame.parts(),
+                longest: pass.then_some(frame.bases.longest),
                 layer_offset,
                 q: frame.get(q),
                 out: frame.buffers[out],

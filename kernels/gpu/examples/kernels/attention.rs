@@ -71,6 +71,7 @@ fn table(device: &Device, steps: &[Step], rivals: &[Tile], calls: usize, work: f
             let parts = device.buffer_of(&Vec::from_iter((0..count).map(part)))?;
             let call = |index| Call {
                 parts: Parts { address: parts.address(), count, tokens: count * len },
+                longest: None,
                 layer_offset: index % LAYERS * SHAPE.kept().bytes(),
                 q: q.address(),
                 out: out.address(),

@@ -1,5 +1,6 @@
-// The built-in functions that amd.cuh uses, on the CPU: each is one RDNA instruction in a wave of 32. WMMA's layouts
-// are those that AMD's matrix instruction calculator prints.
+// The built-in functions that amd.cuh uses, on the CPU: each is one RDNA instruction in a wave of 32. They follow the
+// pseudocode of AMD's instruction set manuals, and WMMA the layouts of AMD's matrix instruction calculator. For each one's
+// source, see docs/hardware.md.
 #pragma once
 #include "emulator/dialect.cuh"
 
@@ -19,14 +20,14 @@ typedef _Float16 Eight __attribute__((vector_size(16)));
 typedef _Float16 Sixteen __attribute__((vector_size(32)));
 typedef float Sums __attribute__((vector_size(32)));
 
-// x of lane `from`. One that has ended gives 0.
-[[gnu::noinline]] UNCHECKED u32 read_lane(const char* instruction, u32 x, u32 from) {
+// x of lane `from`, or `absent` if that one has ended.
+[[gnu::noinline]] UNCHECKED u32 read_lane(const char* instruction, u32 x, u32 from, u32 absent) {
     Warp& warp = *self->warp;
-    warp.in[0][self->lane] = x, warp.in[1][self->lane] = from % 32;
+    warp.in[0][self->lane] = x, warp.in[1][self->lane] = from % 32, warp.in[2][self->lane] = absent;
     if (meet(instruction)) {
         for (int lane = 0; lane < 32; lane++) {
             const u32 source = warp.in[1][lane] % 32;
-            warp.out[0][lane] = warp.present >> source & 1 ? warp.in[0][source] : 0;
+            warp.out[0][lane] = warp.present >> source & 1 ? warp.in[0][source] : warp.in[2][lane];
         }
     }
     return warp.out[0][self->lane];
@@ -70,7 +71,7 @@ UNCHECKED Sums wmma(Operand a, Operand b, Sums c, Place place, Row row) {
 // ---- Arithmetic
 
 inline emulator::Pair __builtin_elementwise_fma(emulator::Pair a, emulator::Pair b, emulator::Pair c) {
-    auto at = [&](int i) { return (_Float16)((float)a[i] * (float)b[i] + (float)c[i]); };
+    auto at = [&](int i) { return (_Float16)((double)a[i] * (double)b[i] + (double)c[i]); };
     return emulator::Pair{at(0), at(1)};
 }
 
@@ -90,7 +91,7 @@ inline int __builtin_amdgcn_sudot4(bool a_signed, u32 a, bool b_signed, u32 b, i
 #endif
 
 inline float __builtin_amdgcn_fdot2(emulator::Pair a, emulator::Pair b, float c, bool) {
-    return (float)a[0] * (float)b[0] + (float)a[1] * (float)b[1] + c;
+    return c + (float)a[0] * (float)b[0] + (float)a[1] * (float)b[1];
 }
 
 // Selectors 8 to 11 give the signs of bytes 1, 3, 5 and 7; 12 gives zeros, and more gives ones.
@@ -115,21 +116,22 @@ inline float __builtin_amdgcn_cosf(float turns) { return cosf(turns * 6.28318530
 // ---- Across lanes
 
 inline void __builtin_amdgcn_wave_barrier() { __syncwarp(); }
-inline int __builtin_amdgcn_readlane(int x, int lane) { return emulator::read_lane("v_readlane", x, lane); }
-inline int __builtin_amdgcn_ds_bpermute(int byte, int x) { return emulator::read_lane("ds_bpermute", x, byte / 4); }
+// It reads a lane that has ended too, whose register may hold anything.
+inline int __builtin_amdgcn_readlane(int x, int lane) { return emulator::read_lane("v_readlane", x, lane, ~0u); }
+inline int __builtin_amdgcn_ds_bpermute(int byte, int x) { return emulator::read_lane("ds_bpermute", x, byte / 4, 0); }
 
 // Only row_xmask. A row is 16 lanes, and a bank four of them.
-inline int __builtin_amdgcn_update_dpp(int old, int x, int control, int rows, int banks, bool) {
+inline int __builtin_amdgcn_update_dpp(int old, int x, int control, int rows, int banks, bool zeros) {
     const u32 lane = emulator::self->lane;
     if (control / 16 != 0x16) emulator::fail("a DPP control without a model");
-    const int moved = emulator::read_lane("v_mov_dpp", x, lane ^ control % 16);
+    const int moved = emulator::read_lane("v_mov_dpp", x, lane ^ control % 16, zeros ? 0 : old);
     return rows >> lane / 16 & banks >> lane / 4 % 4 & 1 ? moved : old;
 }
 
 // Lane i of a row reads the lane of the other row that nibble i names.
-inline u32 __builtin_amdgcn_permlanex16(u32, u32 x, u32 low, u32 high, bool, bool) {
-    const u32 lane = emulator::self->lane;
-    return emulator::read_lane("v_permlanex16", x, (~lane & 16) + (((u64)high << 32 | low) >> lane % 16 * 4 & 15));
+inline u32 __builtin_amdgcn_permlanex16(u32 old, u32 x, u32 low, u32 high, bool reads_ended, bool zeros) {
+    const u32 lane = emulator::self->lane, from = (~lane & 16) + (((u64)high << 32 | low) >> lane % 16 * 4 & 15);
+    return emulator::read_lane("v_permlanex16", x, from, reads_ended ? ~0u : zeros ? 0 : old);
 }
 
 inline u32 __builtin_amdgcn_ballot_w32(bool vote) {

@@ -105,6 +105,8 @@ impl Step {
         let scratch = device.buffer_of(&spill)?;
         let call = Call {
             parts: Parts { address: parts.address(), count: self.parts.len(), tokens },
+            // As if so deep that each wave takes a launch.
+            longest: (self.parts.len() > 2).then_some(1 << 30),
             layer_offset: LAYER_OFFSET,
             q: q.address(),
             out: out.address(),

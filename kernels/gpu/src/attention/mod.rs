@@ -13,6 +13,9 @@ use crate::{Error, Info, Kept, Launch, Parts, Result, Source, Stream};
 
 const MERGE_THREADS: usize = 256;
 const KEEP_THREADS: usize = 128;
+/// Multiplications and additions for a multiprocessor in one launch, on RDNA and on NVIDIA's cards. Windows resets a card
+/// after two seconds, and the slowest of each kind should need a quarter of that.
+const LAUNCH_WORK: [u64; 2] = [40 << 30, 320 << 30];
 
 /// The heads of an attention layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +49,8 @@ impl Shape {
 pub struct Call {
     /// The step. Empty parts in it cost some speed where the others have several tokens.
     pub parts: Parts,
+    /// For a pass, the length of its longest sequence. A step without one can be captured in a graph.
+    pub longest: Option<usize>,
     /// Where this layer starts in a page, or with a window in the block. The step's own keys and values are there already.
     pub layer_offset: usize,
     /// The queries as f16 `[token][head][size]`, not scaled.
@@ -77,6 +82,8 @@ struct Args {
     budget: i32,
     window: i32,
     scale: f32,
+    first_block: u32,
+    unused: u32,
 }
 
 /// The kernels for one shape, for steps of any length.
@@ -134,7 +141,8 @@ impl Attention {
         Self::ROWS.partition_point(|&most| most < rows).min(self.plans.len() - 1)
     }
 
-    /// Queues two dependent launches, whose geometry does not depend on positions, and a third if rows may spill.
+    /// Queues two dependent launches, whose geometry does not depend on positions, and a third if rows may spill. A
+    /// pass deep in a context takes more, so that each is short.
     ///
     /// They read the parts, the page tables and the rows of earlier steps before they wait for the kernel before them.
     /// So a kernel that writes those must not release its dependents early.
@@ -165,11 +173,17 @@ impl Attention {
             budget: budget as i32,
             window: shape.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
             scale: call.scale,
+            first_block: 0,
+            unused: 0,
         };
         // Of several parts, the short ones may each take blocks beyond the budget.
         let blocks = budget + if other_parts == 0 { units - units % plan.wave } else { units };
-        let launch = Launch::new([blocks, 1, 1], tile.threads()).shared(tile.shared(shape.size));
-        self.kernels.launch(stream, 2 * index, launch.dependent(), &[&args])?;
+        let at_once = call.longest.map_or(blocks, |longest| plan.blocks_at_once(longest));
+        for first in (0..blocks).step_by(at_once) {
+            let launch = Launch::new([at_once.min(blocks - first), 1, 1], tile.threads());
+            let launch = Launch { dependent: first == 0, ..launch.shared(tile.shared(shape.size)) };
+            self.kernels.launch(stream, 2 * index, launch, &[&Args { first_block: first as u32, ..args }])?;
+        }
 
         let threads = rows.min(tile.rows()) * shape.size / 4 * plan.merge_ways();
         let launch = Launch::new([threads.div_ceil(MERGE_THREADS), units.min(budget.div_ceil(2)), 1], MERGE_THREADS);
@@ -189,12 +203,22 @@ struct Plan {
     tile: Tile,
     /// Blocks that run at once.
     wave: usize,
+    /// Of [`LAUNCH_WORK`].
+    launch_work: u64,
 }
 
 impl Plan {
     fn new(info: &Info, shape: Shape, tile: Tile) -> Plan {
         let blocks = tile.blocks.min(info.capabilities.blocks_per_sm(tile.shared(shape.size))).max(1);
-        Plan { shape, tile: Tile { blocks, ..tile }, wave: blocks * info.sms }
+        let launch_work = LAUNCH_WORK[usize::from(info.capabilities.native_mma)];
+        Plan { shape, tile: Tile { blocks, ..tile }, wave: blocks * info.sms, launch_work }
+    }
+
+    /// The most blocks for one launch, in whole waves, where sequences have up to `longest` tokens.
+    fn blocks_at_once(&self, longest: usize) -> usize {
+        let keys = longest.clamp(1, self.shape.window.unwrap_or(usize::MAX));
+        let work = 4 * self.tile.blocks * self.tile.rows() * self.shape.size * keys;
+        self.wave * (self.launch_work / work as u64).max(1) as usize
     }
 
     fn max_budget(&self) -> usize {
@@ -238,4 +262,16 @@ impl Plan {
             source("merge", "attention_jobs.cuh", MERGE_THREADS.to_string()),
         ]
     }
+}
+
+#[test]
+fn a_deep_pass_takes_several_launches_only_on_a_slow_card() {
+    let launches = |capabilities, sms, longest| {
+        let info = Info { name: String::new(), arch: String::new(), sms, capabilities };
+        let shape = Shape { heads: 16, kv_heads: 2, size: 256, window: None, kv: Kv::F16 };
+        let plan = Attention::new(&info, shape).unwrap().plans[2];
+        (16_384 * shape.heads / plan.tile.rows()).div_ceil(plan.blocks_at_once(longest))
+    };
+    assert_eq!(launches(crate::Capabilities::HOPPER, 132, 131_072), 1);
+    assert_eq!([4096, 131_072].map(|longest| launches(crate::Capabilities::RDNA, 40, longest)), [1, 21]);
 }
