@@ -74,28 +74,27 @@ fn fused_kernels_match_the_cpu_in_every_format() {
     assert!(checks.len() > Format::ALL.len() && failed.is_empty(), "{failed:#?}");
 }
 
-/// AMD's branches of the generated kernels give the CPU's results, and hipRTC makes sound code of them.
-fn check_amd(arch: &str, formats: &[Format], names: &[&str], quick: bool) {
+/// AMD's branches of the generated kernels give the CPU's results.
+fn check_amd(arch: &str, formats: &[Format], names: &[&str]) {
     let device =
         Device::emulated(Emulation::amd(arch), &Options { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), nvrtc: None });
     let checks = hearth_engine::check_fused(&device, formats);
-    let mut faults = Vec::from_iter(checks.iter().filter(|check| !check.passed()).map(ToString::to_string));
+    let failed = Vec::from_iter(checks.iter().filter(|check| !check.passed()).map(ToString::to_string));
+    assert!(checks.len() > formats.len() && failed.is_empty(), "{failed:#?}");
     let options = MachineOptions { threads: Some(1), gpu: resident(40), ..MachineOptions::default() };
     check(&(Machine::with_device(&options, &device).unwrap(), true), names);
-    faults.extend(hearth_gpu::check::amd::faults(&device.sources(), quick));
-    assert!(checks.len() > formats.len() && faults.is_empty(), "{}", faults.join("\n"));
 }
 
 #[test]
-#[ignore = "needs hipRTC"]
-fn hiprtc_and_rdna_with_some_generated_kernels() {
-    check_amd("gfx1201", &[Format::Q8_0, Format::Q4_K], &[], true);
+#[ignore = "slow"]
+fn fused_kernels_are_right_on_emulated_rdna2() {
+    check_amd("gfx1030", &[Format::Q8_0, Format::Q4_K], &[]);
 }
 
 #[test]
-#[ignore = "needs hipRTC, and slow"]
-fn hiprtc_and_rdna_with_every_format_and_a_model() {
-    check_amd("gfx1100", Format::ALL, &["qwen35moe"], true);
+#[ignore = "slow"]
+fn every_format_and_a_model_are_right_on_rdna3() {
+    check_amd("gfx1100", Format::ALL, &["qwen35moe"]);
 }
 
 /// A machine, and whether it has a card.

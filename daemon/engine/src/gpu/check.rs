@@ -22,6 +22,10 @@ type Case = (Format, fn(Format) -> Plan, &'static str);
 
 /// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and the other steps too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
+    check_cases(device, cases(formats))
+}
+
+pub(super) fn cases(formats: &[Format]) -> Vec<Case> {
     let mut cases: Vec<Case> =
         formats.iter().map(|&format| (format, experts as fn(Format) -> Plan, "experts")).collect();
     cases.push((Format::Q8_0, |_| attention(Kv::F16), "attention"));
@@ -29,7 +33,7 @@ pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
     cases.push((Format::Q8_0, blocks, "streams and blocks"));
     cases.push((Format::Q8_0, |_| large_experts(), "experts beyond the range of f16"));
     cases.push((Format::Q8_0, |_| long_floats(), "long rows of floats"));
-    check_cases(device, cases)
+    cases
 }
 
 /// The cases that nearly every model depends on.
@@ -93,7 +97,7 @@ fn plan(step: Step, width: usize) -> Plan {
     Plan { steps: vec![step], widths: vec![WIDTH, width], input: 0, output: 1 }
 }
 
-fn experts(format: Format) -> Plan {
+pub(super) fn experts(format: Format) -> Plan {
     let (count, hidden, rank) = (8, 256, View { buffer: 0, start: 0, width: 8 });
     let [gate, up] = [3, 4].map(|seed| random::stack(format, count, hidden, WIDTH, seed));
     let down = random::stack(format, count, WIDTH, hidden, 5);
@@ -208,7 +212,7 @@ fn blocks(format: Format) -> Plan {
     Plan { steps, widths: vec![WIDTH, WIDTH, WIDTH, 128, WIDTH, 4, WIDTH], input: 0, output: 6 }
 }
 
-fn head(format: Format) -> Plan {
+pub(super) fn head(format: Format) -> Plan {
     let matrix: Matrix = random::matrix(format, VOCABULARY, WIDTH, 7);
     let end = End { value: Expr { width: VOCABULARY, term: Term::Result }, out: 1 };
     plan(Step::Products { x: normed(WIDTH), products: vec![(matrix, end)] }, VOCABULARY)

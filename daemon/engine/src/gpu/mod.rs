@@ -6,6 +6,8 @@
 //! it together.
 
 #[cfg(test)]
+mod amd_code;
+#[cfg(test)]
 mod any_model;
 mod arena;
 mod cache;

@@ -1,5 +1,6 @@
 //! Decides how much of a model goes on the card, from the programs themselves and not from a second formula.
 
+use hearth_gpu::Source;
 use hearth_plugin::Id;
 use hearth_quant::Format;
 
@@ -117,12 +118,15 @@ impl<'a> Placed<'a> {
         }
     }
 
-    /// Compiles all its kernels, on all cores, so that no step has to.
-    pub fn compile(&self) -> Result<()> {
+    /// The kernels of all its programs.
+    pub(super) fn sources(&self) -> impl Iterator<Item = Source> {
         let guess = self.guess.iter().flat_map(|guess| &guess.programs);
-        let sources =
-            self.few.as_flattened().iter().chain([&self.pass]).chain(guess).flat_map(|program| &program.sources);
-        self.lowering.device.compile(&Vec::from_iter(sources.cloned()))?;
+        self.few.as_flattened().iter().chain([&self.pass]).chain(guess).flat_map(|program| &program.sources).cloned()
+    }
+
+    /// Compiles them, on all cores, so that no step has to.
+    pub fn compile(&self) -> Result<()> {
+        self.lowering.device.compile(&Vec::from_iter(self.sources()))?;
         Ok(())
     }
 

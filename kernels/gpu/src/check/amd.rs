@@ -3,18 +3,10 @@
 use std::process::Command;
 
 use crate::compile::on_all_cores;
-use crate::hip::rtc::figure;
+use crate::hip::rtc::{figure, generation};
 use crate::{Hiprtc, Options, Source};
 
-/// An instruction set of each kind, with its instructions for products of bytes and of halves.
-pub const TARGETS: [(&str, [&str; 2]); 4] = [
-    ("gfx1030", ["v_dot4", "v_dot2"]),
-    ("gfx1100", ["v_dot4_i32_iu8", "v_wmma_f32_16x16x16_f16"]),
-    ("gfx1151", ["v_dot4_i32_iu8", "v_wmma_f32_16x16x16_f16"]),
-    ("gfx1201", ["v_dot4_i32_iu8", "v_wmma_f32_16x16x16_f16"]),
-];
-
-/// The kernels that must have each of those two instructions.
+/// The kernels that do the arithmetic: those that multiply bytes, and those that multiply halves.
 const USERS: [&[&str]; 2] = [
     &["primitives", "products", "experts_begin", "experts_end"],
     &[
@@ -29,35 +21,33 @@ const USERS: [&[&str]; 2] = [
     ],
 ];
 
-/// It keeps the queries of 64 heads in registers, and spills up to 760 bytes.
-const KNOWN_TO_SPILL: &str = "score";
-
-/// What is wrong with `sources`: compiler errors, spills, missing instructions. Prints each kernel's registers. Each is
-/// compiled for every target, or with `quick` for one, in turn. It takes hipRTC and `llvm-objdump`.
-pub fn faults(sources: &[Source], quick: bool) -> Vec<String> {
-    let compilers = TARGETS.map(|(arch, _)| Hiprtc::find(&Options::default(), arch).expect("hipRTC is installed"));
-    let mut sources = Vec::from_iter(sources);
-    sources.sort_by_key(|source| (&source.name, &source.text));
-    sources.dedup();
-    let jobs = (0..sources.len()).flat_map(|index| (0..4).map(move |target| (index, target)));
-    let jobs = Vec::from_iter(jobs.filter(|(index, target)| !quick || index % 4 == *target));
-    let fault = |&(index, target): &(usize, usize)| {
-        let (source @ Source { name, text }, (arch, instructions)) = (sources[index], TARGETS[target]);
-        let (code, takes) = match compilers[target].code_object(source) {
+/// What is wrong with `sources` on `arch`: compiler errors, missing instructions, spills, or for those that do the
+/// arithmetic any use of the stack. Prints each kernel's registers. It takes hipRTC and `llvm-objdump`.
+pub fn faults(arch: &str, sources: &[Source]) -> Vec<String> {
+    let compiler = Hiprtc::find(&Options::default(), arch).expect("hipRTC is installed");
+    let [dot, matrix] = match generation(arch) {
+        Some(2) => ["v_dot4", "v_dot2"],
+        _ => ["v_dot4_i32_iu8", "v_wmma_f32_16x16x16_f16"],
+    };
+    let fault = |source @ Source { name, text }: &Source| {
+        let (code, takes) = match compiler.code_object(source) {
             Ok(compiled) => compiled,
             Err(error) => return Some(format!("{arch}: {error}")),
         };
         println!("{arch} {:3} registers {:4} stack  {name}", takes.registers, takes.stack);
-        let listing = disassemble(&code);
+        let [of_bytes, of_halves] = USERS.map(|users| users.contains(&name.as_str()));
         let floats = ["Format = F", "Format = BF"].iter().any(|format| text.contains(format));
-        let mut wanted = instructions.iter().zip(USERS).filter(|(_, users)| !floats && users.contains(&name.as_str()));
-        match wanted.find(|(instruction, _)| !listing.contains(**instruction)) {
-            Some((instruction, _)) => Some(format!("{arch}: {name} lacks {instruction}:\n{text}")),
-            None => (name != KNOWN_TO_SPILL && figure(&code, ".vgpr_spill_count") != Some(0))
-                .then(|| format!("{arch}: {name} spills:\n{text}")),
-        }
+        let wanted = (of_bytes && !floats).then_some(dot).or(of_halves.then_some(matrix));
+        let fault = if figure(&code, ".wavefront_size") != Some(32) {
+            "is not for waves of 32"
+        } else if figure(&code, ".vgpr_spill_count") != Some(0) || (of_bytes || of_halves) && takes.stack > 0 {
+            "spills"
+        } else {
+            &format!("lacks {}", wanted.filter(|instruction| !disassemble(&code).contains(instruction))?)
+        };
+        Some(format!("{arch}: {name} {fault}:\n{text}"))
     };
-    on_all_cores(&jobs, fault).into_iter().flatten().collect()
+    on_all_cores(sources, fault).into_iter().flatten().collect()
 }
 
 fn disassemble(code: &[u8]) -> String {

@@ -28,7 +28,7 @@ fn right_on_emulated_turing() {
 #[ignore = "needs a card"]
 fn right_on_the_card() {
     let device = Device::open(&options()).unwrap().expect("a card");
-    for capabilities in [device.info().capabilities, Capabilities::AMPERE, Capabilities::TURING] {
+    for capabilities in [device.info().capabilities, Capabilities::AMPERE, Capabilities::TURING, Capabilities::RDNA] {
         assert_right(&device.limited_to(capabilities));
     }
 }
@@ -91,23 +91,4 @@ emulated_amd! {
     right_on_emulated_rdna2: "gfx1030",
     right_on_emulated_rdna3: "gfx1100",
     right_on_emulated_rdna4: "gfx1201",
-}
-
-fn assert_compiles_for_amd(quick: bool) {
-    let info = Info { name: String::new(), arch: String::new(), sms: 60, capabilities: Capabilities::RDNA };
-    let sources = Vec::from_iter(check::cases(&info).into_iter().flat_map(|case| case.sources));
-    let faults = check::amd::faults(&sources, quick);
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
-}
-
-#[test]
-#[ignore = "needs hipRTC"]
-fn hiprtc_compiles_each_kernel_for_one_target() {
-    assert_compiles_for_amd(true);
-}
-
-#[test]
-#[ignore = "needs hipRTC, and slow"]
-fn hiprtc_compiles_each_kernel_for_all_targets() {
-    assert_compiles_for_amd(false);
 }
