@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -175,6 +176,17 @@ class Daemon:
         """Runs `hearth ARGS` as this home's user."""
         command = [str(BINARY), *map(str, args)]
         return subprocess.run(command, env=self.env, input=stdin, capture_output=True, text=True, timeout=timeout)
+
+
+@contextlib.contextmanager
+def running(*args: Any, **options: Any) -> Iterator[Daemon]:
+    """A daemon in a temporary home, from the other arguments of `Daemon`."""
+    with tempfile.TemporaryDirectory() as home:
+        daemon = Daemon(Path(home), *args, **options).start()
+        try:
+            yield daemon
+        finally:
+            daemon.stop()
 
 
 Serve = Callable[..., Daemon]

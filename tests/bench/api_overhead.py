@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, Client, Daemon
+from harness import ROOT, Client, running
 from reciter import recite
 
 SIZE, MESSAGE, TOOLS = 100_000, 2000, 12
@@ -66,13 +66,9 @@ def main() -> None:
     parser.add_argument("--paths", nargs="+", default=PATHS)
     parser.add_argument("--runs", type=int, default=31)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        daemon = Daemon(Path(folder, "home"), [args.model or recite(Path(folder, "tiny.gguf"))]).start()
-        try:
-            for path in args.paths:
-                print(path, json.dumps(measure(daemon.tcp, path, args.runs)))
-        finally:
-            daemon.stop()
+    with tempfile.TemporaryDirectory() as folder, running([args.model or recite(Path(folder, "tiny.gguf"))]) as daemon:
+        for path in args.paths:
+            print(path, json.dumps(measure(daemon.tcp, path, args.runs)))
 
 
 if __name__ == "__main__":

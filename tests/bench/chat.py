@@ -9,12 +9,12 @@ import json
 import statistics
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jsonschema
+from measure import post
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -43,9 +43,7 @@ class Client:
 
     def open(self, path: str, body: dict[str, Any]) -> tuple[float, Any]:
         """When the request was sent, and its response, of which only the headers have been read."""
-        data = json.dumps({"model": self.model, **body}).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        return time.perf_counter(), urllib.request.urlopen(request)
+        return time.perf_counter(), post(self.url + path, {"model": self.model, **body})
 
     def count(self, text: str) -> tuple[int, float]:
         start, response = self.open("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]})

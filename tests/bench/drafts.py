@@ -5,11 +5,10 @@ PYTHONPATH=tests HEARTH_BIN=target/release/hearth python tests/bench/drafts.py M
 
 import argparse
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, Daemon
+from harness import ROOT, Daemon, running
 
 SOURCE = (ROOT / "daemon/engine/src/logits.rs").read_text()
 # A small model would only copy, so the prompt goes as far as the first change, and the old name is barred.
@@ -34,29 +33,25 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home:
-        models = {"plain": args.model, "drafted": args.model}
-        daemon = Daemon(Path(home), models, config=CONFIG).start()
-        try:
-            spellings = [daemon.tcp.call("/tokenize", {"model": "plain", "content": x + OLD}) for x in ("", " ")]
-            barred = {str(spelling["tokens"][0]): -100 for spelling in spellings}
-            cases: dict[str, dict[str, Any]] = {
-                "rewrite": {"prompt": REWRITE, "temperature": 0, "logit_bias": barred},
-                "noise": {"prompt": "Go on.", **NOISE},
-            }
-            for case, body in cases.items():
-                body["max_tokens"] = args.tokens
-                runs = [[reply(daemon, {**body, "model": name}) for name in models] for _ in range(args.runs)]
-                plain, drafted = (
-                    statistics.median(added["written_tokens"] / added["write_seconds"] for _, added in side)
-                    for side in zip(*runs, strict=True)
-                )
-                right, guessed = (sum(run[1][1][f"{key}_tokens"] for run in runs) for key in ("accepted", "guessed"))
-                same = sum(run[0][0] == run[1][0] for run in runs)
-                print(f"{case}: {plain:.1f} and {drafted:.1f} tokens/s, {drafted / plain:.2f}x;", end=" ")
-                print(f"{right} of {guessed} guesses right; the same text in {same} of {args.runs} runs")
-        finally:
-            daemon.stop()
+    models = {"plain": args.model, "drafted": args.model}
+    with running(models, config=CONFIG) as daemon:
+        spellings = [daemon.tcp.call("/tokenize", {"model": "plain", "content": x + OLD}) for x in ("", " ")]
+        barred = {str(spelling["tokens"][0]): -100 for spelling in spellings}
+        cases: dict[str, dict[str, Any]] = {
+            "rewrite": {"prompt": REWRITE, "temperature": 0, "logit_bias": barred},
+            "noise": {"prompt": "Go on.", **NOISE},
+        }
+        for case, body in cases.items():
+            body["max_tokens"] = args.tokens
+            runs = [[reply(daemon, {**body, "model": name}) for name in models] for _ in range(args.runs)]
+            plain, drafted = (
+                statistics.median(added["written_tokens"] / added["write_seconds"] for _, added in side)
+                for side in zip(*runs, strict=True)
+            )
+            right, guessed = (sum(run[1][1][f"{key}_tokens"] for run in runs) for key in ("accepted", "guessed"))
+            same = sum(run[0][0] == run[1][0] for run in runs)
+            print(f"{case}: {plain:.1f} and {drafted:.1f} tokens/s, {drafted / plain:.2f}x;", end=" ")
+            print(f"{right} of {guessed} guesses right; the same text in {same} of {args.runs} runs")
 
 
 if __name__ == "__main__":

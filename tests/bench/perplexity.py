@@ -10,19 +10,9 @@ import json
 import math
 import statistics
 import sys
-import urllib.error
-import urllib.request
 from pathlib import Path
-from typing import Any
 
-
-def post(url: str, body: dict[str, Any]) -> Any:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    try:
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as error:
-        sys.exit(f"{url}: {error.read().decode()}")
+from measure import post
 
 
 def main() -> None:
@@ -35,7 +25,8 @@ def main() -> None:
     args = parser.parse_args()
 
     def tokenize(text: str) -> list[int]:
-        return post(f"{args.url}/tokenize", {"model": args.model, "content": text, "add_special": True})["tokens"]
+        request = {"model": args.model, "content": text, "add_special": True}
+        return json.load(post(f"{args.url}/tokenize", request))["tokens"]
 
     bos, tokens = tokenize(""), tokenize(args.text.read_bytes().decode().removesuffix("\n"))
     starts = range(0, len(tokens) - args.context + 1, args.context)[: args.chunks]
@@ -45,7 +36,7 @@ def main() -> None:
     for number, start in enumerate(starts, 1):
         chunk = bos + tokens[start + len(bos) : start + args.context]
         request = {"model": args.model, "prompt": chunk, "max_tokens": 0, "echo": True, "logprobs": 0}
-        logprobs = post(f"{args.url}/v1/completions", request)["choices"][0]["logprobs"]["token_logprobs"]
+        logprobs = json.load(post(f"{args.url}/v1/completions", request))["choices"][0]["logprobs"]["token_logprobs"]
         losses += [-logprob for logprob in logprobs[args.context // 2 + 1 : args.context]]
         print(f"[{number}]{math.exp(statistics.fmean(losses)):.4f}", end=",", file=sys.stderr, flush=True)
     perplexity = math.exp(statistics.fmean(losses))

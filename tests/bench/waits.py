@@ -7,7 +7,6 @@ HEARTH_BIN=target/release/hearth PYTHONPATH=tests tests/bench/waits.py q4.gguf q
 import argparse
 import json
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import measure
-from harness import Daemon
+from harness import Daemon, running
 
 TOKENS = 512
 
@@ -91,12 +90,8 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=65536, help="tokens in the prompt that stalls a reply")
     parser.add_argument("flags", nargs="*", help="for hearth serve")
     args = parser.parse_intermixed_args()
-    with tempfile.TemporaryDirectory() as home:
-        daemon = Daemon(Path(home), dict(zip("ab", args.models, strict=True)), args.flags).start()
-        try:
-            print(json.dumps({key: round(value, 3) for key, value in figures(daemon, args.depth)}))
-        finally:
-            daemon.stop()
+    with running(dict(zip("ab", args.models, strict=True)), args.flags) as daemon:
+        print(json.dumps({key: round(value, 3) for key, value in figures(daemon, args.depth)}))
 
 
 if __name__ == "__main__":
