@@ -76,7 +76,7 @@ def linux(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[Files, 
         **under("usr/lib/systemd/system", {unit.name: unit for unit in HERE.glob("systemd/hearth.*")}),
         **{f"usr/lib/{kind}.d/hearth.conf": HERE / f"systemd/{kind}.conf" for kind in ("sysusers", "tmpfiles")},
         **under("usr/share/man/man1", {f"{page.name}.gz": packed(page.read_bytes()) for page in pages.iterdir()}),
-        **under("usr/share/doc/hearth", {page.name: page for page in [*ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md"]}),
+        **under("usr/share/doc/hearth", {page.name: page for page in [*ROOT.glob("docs/*"), ROOT / "CHANGELOG.md"]}),
         "usr/share/bash-completion/completions/hearth": run(program, "completions", "bash").encode(),
         "usr/share/fish/vendor_completions.d/hearth.fish": run(program, "completions", "fish").encode(),
         "usr/share/zsh/site-functions/_hearth": run(program, "completions", "zsh").encode(),
@@ -147,6 +147,8 @@ def rpm(name: str, files: Files, terms: Files, options: argparse.Namespace, scra
 def msi(options: argparse.Namespace, scratch: Path) -> None:
     program, plugins = compile_all(options.profile, WINDOWS)
     files = stripped("x86_64-w64-mingw32-strip", [program, *plugins], scratch) | licences(WINDOWS)
+    # The linker adds parts of MinGW's C runtime.
+    files["LICENSE-MinGW.txt"] = Path("/usr/share/doc/mingw-w64-common/copyright")
     source = files.pop(program.name)
     compiler: Files = {**nvrtc("win_amd64")} if options.nvrtc else {}
     compiler = {name.replace("License", "LICENSE-NVRTC"): content for name, content in compiler.items()}

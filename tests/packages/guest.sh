@@ -27,6 +27,13 @@ upgrade() {
     check "  the prompt cache is kept" says '"cached_tokens":2[0-9]{2}' ask ann
 }
 
+if [ -e rebooting ]; then
+    echo "== after a reboot"
+    check "the service runs unasked" systemctl is-active hearth
+    check "a member gets a completion" answers ann
+    finish
+fi
+
 systemd-run -q systemd-socket-activate -l 127.0.0.1:8000 --inetd --accept /bin/bash /t/hub.sh
 for user in ann bob eve; do useradd -m $user; done
 
@@ -102,4 +109,5 @@ check "  gets a completion" answers eve "/run/user/$(id -u eve)/hearth/hearth.so
 check "  and removes the service" as eve "$hearth" service remove
 check "  which ends it" says 'no daemon is running' as eve "$hearth" ps
 
+check "the deb is installed again, for the next boot" eval 'dpkg -i new/hearth_*.deb && touch rebooting'
 finish
