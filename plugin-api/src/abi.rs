@@ -59,6 +59,7 @@ pub enum Call {
     Graph(Header),
     Dialect(Header),
     Import(Checkpoint),
+    Draft { header: Header, file: Header },
 }
 
 /// Makes this library the plugin of a [`Family`](crate::Family). Its panics become errors, so it must be built with
@@ -105,6 +106,7 @@ fn answer<F: Family>(request: &str) -> Result<String> {
         Call::Graph(header) => serde_json::to_string(&F::graph(&header)?),
         Call::Dialect(header) => serde_json::to_string(&F::dialect(&header)),
         Call::Import(checkpoint) => serde_json::to_string(&F::import(&checkpoint)?),
+        Call::Draft { header, file } => serde_json::to_string(&F::draft(&header, F::graph(&header)?, &file)?),
     }
     .map_err(json)
 }

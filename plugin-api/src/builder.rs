@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{Add, Mul};
 
 use crate::{
-    Attention, DeltaRule, Experts, Function, Graph, Id, Ngrams, Op, Pooling, Rope, Selection, Sinkhorn,
+    Attention, DeltaRule, Draft, Experts, Function, Graph, Id, Ngrams, Op, Pooling, Rope, Selection, Sinkhorn,
     SparseAttention, Weight,
 };
 
@@ -52,6 +52,11 @@ impl Builder {
         Graph { ops: self.ops.borrow()[..=logits.id].to_vec(), context, ignored, draft: None }
     }
 
+    /// The draft that ends in `logits`; see [`Draft`] for the other two.
+    pub fn finish_draft(&self, hidden: Id, carry: Value, logits: Value) -> Draft {
+        Draft { ops: self.ops.borrow()[..=logits.id].to_vec(), hidden, carry: carry.id }
+    }
+
     fn push(&self, op: Op) -> Value<'_> {
         let mut ops = self.ops.borrow_mut();
         ops.push(op);
@@ -68,6 +73,11 @@ impl<'g> Value<'g> {
     /// See [`Op::GroupedLinear`].
     pub fn grouped_linear(self, weight: Weight) -> Self {
         self.builder.push(Op::GroupedLinear { x: self.id, weight })
+    }
+
+    /// See [`Op::LinearEach`].
+    pub fn linear_each(self, weight: Weight) -> Self {
+        self.builder.push(Op::LinearEach { x: self.id, weight })
     }
 
     /// See [`Op::Clamp`].
@@ -123,6 +133,11 @@ impl<'g> Value<'g> {
     /// Attends with these queries; see [`Attention`].
     pub fn attend(self, k: Self, v: Self, with: Attention) -> Self {
         self.builder.push(Op::Attention { q: self.id, k: k.id, v: v.id, with })
+    }
+
+    /// Attends with these queries; see [`Op::Recall`].
+    pub fn recall(self, of: Id, with: Attention) -> Self {
+        self.builder.push(Op::Recall { q: self.id, of, with })
     }
 
     /// See [`Pooling`].

@@ -21,6 +21,7 @@ pub struct Graph {
     /// Tensors that are left out on purpose. Any other unused tensor is an error.
     pub ignored: Vec<String>,
     /// The model's own way of guessing ahead. A daemon may leave it out, so its tensors are among the ignored.
+    /// Where there is none, it asks [`Family::draft`](crate::Family::draft).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<crate::Draft>,
 }
@@ -119,6 +120,11 @@ pub enum Op {
     LookUp { table: Weight, with: Ngrams },
     /// How often the token's row of `table` holds each whole number below `count`.
     Tally { table: Weight, count: usize },
+    /// Cuts `x` into runs as long as a row of `weight`, and multiplies each with all of it.
+    LinearEach { x: Id, weight: Weight },
+    /// In a [`Draft`](crate::Draft), attention to the keys and values that the model's [`Op::Attention`] `of` saw at its
+    /// last token. `with` has the head size and the window of that.
+    Recall { q: Id, of: Id, with: Attention },
 }
 
 fn is_zero(number: &usize) -> bool {
@@ -293,7 +299,9 @@ impl Op {
             | Op::Repeat { x, .. }
             | Op::Sum { x, .. }
             | Op::Sinkhorn { x, .. }
-            | Op::GroupedLinear { x, .. } => vec![x],
+            | Op::GroupedLinear { x, .. }
+            | Op::LinearEach { x, .. }
+            | Op::Recall { q: x, .. } => vec![x],
             Op::Pool { x, scores, .. } => [x].into_iter().chain(scores).collect(),
             Op::Select { q, k, weights, .. } => [q, k].into_iter().chain(weights).collect(),
             Op::SparseAttention { q, k, v, pooled, chosen, .. } => {

@@ -54,6 +54,15 @@ pub trait Family {
     /// What a file's model computes.
     fn graph(header: &Header) -> Result<Graph>;
 
+    /// The draft in `file` for the model of `header`, whose graph is given, or `None` if it holds none. `file` is the
+    /// model's own header, or that of a draft file that was found beside it. An error costs only the draft.
+    ///
+    /// A weight is the draft file's if that has the name, and else the model's. The first op's table is always the
+    /// model's, and so is the head where the file has one of the same name and shape.
+    fn draft(_header: &Header, _graph: Graph, _file: &Header) -> Result<Option<Draft>> {
+        Ok(None)
+    }
+
     /// How a file's model converses.
     fn dialect(header: &Header) -> Dialect;
 

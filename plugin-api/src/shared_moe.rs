@@ -59,6 +59,7 @@ impl SharedMoe {
     }
 
     fn limit(&self, kind: usize, index: usize) -> Option<f32> {
-        Some(self.limits[kind][index]).filter(|&limit| limit > 0.0)
+        // A draft block has the last layer's, where the file gives it none.
+        self.limits[kind].get(index).or(self.limits[kind].last()).copied().filter(|&limit| limit > 0.0)
     }
 }

@@ -46,6 +46,14 @@ pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.gguf"))
 }
 
+/// The fixtures that have a draft, in their own file or at [`draft_path`].
+pub const DRAFTED: [&str; 6] = ["qwen35moe", "qwen35", "qwen4exp", "glm5-next", "gemma4", "deepseek4"];
+
+/// The draft file of a fixture that has one. It lies where it is not found by itself.
+pub fn draft_path(name: &str) -> PathBuf {
+    path(&format!("drafts/mtp-{name}"))
+}
+
 /// A fixture, opened.
 pub fn model(name: &str) -> Arc<Model> {
     Arc::new(Model::open(name, path(name), &Plugins::load(&[])).unwrap_or_else(|error| panic!("{error}")))
@@ -56,7 +64,7 @@ pub fn expected(name: &str) -> Expected {
     serde_json::from_slice(&std::fs::read(path(name).with_extension("json")).unwrap()).unwrap()
 }
 
-/// What a plain rendering of a fixture's draft block computes, after the model has read `start` tokens of `prompt`.
+/// What llama.cpp or transformers computes with a fixture's draft, after the model has read `start` tokens of `prompt`.
 #[derive(Deserialize)]
 pub struct Guesses {
     /// The position of the first token that the block gets. The second guess follows from the prompt's next token.

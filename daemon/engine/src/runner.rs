@@ -10,7 +10,7 @@ use crate::forecast::Forecast;
 use crate::gpu;
 use crate::logits::{Logits, RUN, Shortlist, maximum};
 use crate::machine::Machine;
-use crate::plan::{Checked, Cost, Drafting, Invalid, Plan};
+use crate::plan::{Checked, Cost, Drafting, Invalid, Plan, Stance};
 use crate::state::{Kind, PAGE, Part, Region};
 use crate::status::Placement;
 
@@ -65,8 +65,17 @@ pub struct Runner {
     embedded: Vec<f32>,
     forecast: Forecast,
     repeatable: bool,
-    /// The incoming row of the draft block, if there is one.
-    draft_row: Option<Vec<f32>>,
+    /// Only where there is a draft block.
+    chain: Option<Chain>,
+}
+
+/// The guesses that are being made.
+struct Chain {
+    /// The block's incoming row.
+    row: Vec<f32>,
+    stance: Stance,
+    /// The position of the token before the first guess.
+    start: usize,
 }
 
 enum Rest {
@@ -85,13 +94,13 @@ impl Runner {
         checked.kv = options.kv;
         checked.read_ahead();
         let mut context = options.context.map_or(graph.context, |limit| limit.min(graph.context));
-        let mut drafts = false;
+        let mut stance = None;
         let on_card = card.and_then(|card| {
             let Some(card) = card else { return Ok(None) };
             let available = card.available()?;
             let placed = gpu::Placed::fitting(&card, &checked, available, context, options.context)?;
             placed.compile()?;
-            drafts = placed.drafts();
+            stance = placed.stance;
             let (cut, forecast) = (placed.cut, placed.forecast(&card, available, context));
             let model =
                 gpu::Model::load(&card, machine.pool(true), Some(file), placed, checked.table.rows, &mut context)?;
@@ -112,12 +121,12 @@ impl Runner {
                 let last = checked.cuts().pop().expect("a checked graph has a head");
                 let (body, guess) = checked.drafting().map(|Drafting { body, guess }| (body, guess)).unzip();
                 let body = on_cpu(body.map_or_else(|| checked.plan(0, Some(last)), Ok)?);
-                let guesser = guess.map(|plans| Box::new(Guesser::new(plans, &body)));
-                drafts = guesser.is_some();
+                stance = guess.as_ref().map(|guess| guess.stance);
+                let guesser = guess.map(|guess| Box::new(Guesser::new(guess, &body)));
                 (Some(body), Rest::Cpu(Box::new(on_cpu(checked.plan(last, None)?)), vec![], guesser))
             }
         };
-        let draft_row = drafts.then(|| vec![0.0; checked.draft_width()]);
+        let chain = stance.map(|stance| Chain { row: vec![0.0; checked.draft_width()], stance, start: 0 });
         Ok(Runner {
             table: checked.table,
             context,
@@ -126,7 +135,7 @@ impl Runner {
             cpu_dense_bytes,
             embedded: vec![],
             forecast,
-            draft_row,
+            chain,
             repeatable: machine.options.gpu.fixed_placement,
         })
     }
@@ -201,17 +210,19 @@ impl Runner {
 
     /// Whether the model's own draft block is loaded.
     pub fn has_draft_block(&self) -> bool {
-        self.draft_row.is_some()
+        self.chain.is_some()
     }
 
     /// The draft block's candidates for what follows the part's one token. That is the sequence's next, or if `chained` a
     /// guess that follows the token of the call before. The state stays as it is, but for rows that a step will write.
     ///
     /// # Panics
-    /// If there is no draft block, or the part lacks a page.
+    /// If there is no draft block, or the part lacks a page or an earlier token.
     pub fn guess(&mut self, part: &mut Part, chained: bool) -> Result<Shortlist<'_>> {
-        assert!(part.tokens.len() == 1 && part.start < part.pages.len() * PAGE);
-        let (table, row) = (&self.table, self.draft_row.as_mut().expect("it has a draft block"));
+        assert!(part.tokens.len() == 1 && (1..part.pages.len() * PAGE).contains(&part.start));
+        let (table, Chain { row, stance, start }) = (&self.table, self.chain.as_mut().expect("it has a draft block"));
+        *start = if chained { *start } else { part.start };
+        let part = &mut Part { start: stance.position(*start, part.start), block: part.block, ..*part };
         table.format.decode(table.row(part.tokens[0] as usize), &mut row[..table.cols]);
         match &mut self.rest {
             Rest::Card(model) => model.guess(part, row, chained),

@@ -1,6 +1,7 @@
 //! GGUF files, plugins, the model folder and downloads.
 
 mod add;
+mod draft;
 mod error;
 mod gguf;
 mod import;

@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use hearth_plugin::{Header, Meta};
 
+use crate::draft::{candidates, is_draft, orphans};
 use crate::gguf::{shard_paths, split_name};
 use crate::mapping::Stamp;
 use crate::spec::{Spec, is_companion};
@@ -100,10 +101,10 @@ impl Library {
         let held = open.get(&path).and_then(|(model, plugin)| Some((model.upgrade()?, plugin)));
         let gguf = match held.filter(|(model, _)| model.gguf.is_current()) {
             Some((model, plugin)) if plugins.find(model.gguf.header()).ok() == Some(plugin) => return Ok(model),
-            Some((model, _)) => model.gguf.clone(),
-            None => Arc::new(Gguf::open(&path)?),
+            Some((model, _)) if candidates(&path).is_empty() => model.gguf.clone(),
+            _ => Arc::new(Gguf::open(&path)?),
         };
-        let model = Arc::new(Model::describe(&name, gguf, plugins)?);
+        let model = Arc::new(Model::describe(&name, gguf, plugins)?.drafted(plugins));
         open.insert(path, (Arc::downgrade(&model), plugins.find(model.gguf.header())?.clone()));
         Ok(model)
     }
@@ -145,14 +146,18 @@ impl Library {
         listing
     }
 
-    /// Deletes the shards of the model that `wanted` [stands for](Self::find), and gives their paths. Of a link, only
-    /// the link goes.
+    /// Deletes the shards of the model that `wanted` [stands for](Self::find), and of draft files that only it could
+    /// use, and gives their paths. Of a link, only the link goes.
     pub fn remove(&self, wanted: &str) -> Result<Vec<PathBuf>> {
         let (_, path) = self.find(wanted)?;
         if !self.folders[..self.own].iter().any(|folder| path.starts_with(folder)) {
             return Err(Error::Foreign { path });
         }
-        let shards: Vec<_> = shard_paths(&path).filter(|shard| shard.symlink_metadata().is_ok()).collect();
+        let own = &self.folders[..self.own];
+        let mut files = orphans(&path, own.iter().flat_map(|folder| scan(folder)).map(|(_, path)| path));
+        files.retain(|file| own.iter().any(|folder| file.starts_with(folder)));
+        let shards = [&path].into_iter().chain(&files).flat_map(|file| shard_paths(file));
+        let shards: Vec<_> = shards.filter(|shard| shard.symlink_metadata().is_ok()).collect();
         shards.iter().try_for_each(|shard| std::fs::remove_file(shard).map_err(Error::io(shard)))?;
         Ok(shards)
     }
@@ -212,6 +217,5 @@ fn examine(name: &str, path: &Path, plugins: &Plugins) -> Result<Option<Entry>> 
 /// False for image projectors, adapters and draft layers, whatever their files are called.
 fn stands_alone(header: &Header) -> bool {
     let other_type = matches!(header.metadata.get("general.type"), Some(Meta::Text(kind)) if kind != "model");
-    let has_drafts = header.get("nextn_predict_layers").is_ok_and(|layers: usize| layers > 0);
-    !(other_type || header.architecture() == "clip" || has_drafts && header.layer(0).names().is_empty())
+    !(other_type || header.architecture() == "clip" || is_draft(header))
 }

@@ -45,9 +45,9 @@ pub struct Entry {
 }
 
 impl Model {
-    /// Opens a file and has its plugin describe it.
+    /// Opens a file and has its plugin describe it, with its draft.
     pub fn open(name: &str, path: impl AsRef<Path>, plugins: &Plugins) -> Result<Model> {
-        Model::describe(name, Arc::new(Gguf::open(path)?), plugins)
+        Ok(Model::describe(name, Arc::new(Gguf::open(path)?), plugins)?.drafted(plugins))
     }
 
     /// What a list shows of it.

@@ -88,16 +88,13 @@ impl Kernels {
         for index in 0..tokens.div_ceil(round) {
             let run = piece(index, round, tokens);
             let cut = |width: usize| run.start * width..run.end * width;
-            let inputs = std::array::from_fn(|input| &inputs[input][cut(widths[input])]);
+            let [q, k, v] = std::array::from_fn(|input| &inputs[input][cut(widths[input])]);
+            let past = Past { start: past.start + run.start, ..*past };
             // SAFETY: as promised by the caller.
             unsafe {
-                self.attend_run(
-                    with,
-                    &Past { start: past.start + run.start, ..*past },
-                    inputs,
-                    &mut out[cut(widths[0])],
-                )
-            };
+                self.append(with, &past, k, v);
+                self.recall(with, &past, q, &mut out[cut(widths[0])]);
+            }
         }
     }
 
@@ -125,14 +122,14 @@ impl Kernels {
         });
     }
 
-    /// [`Self::attend`] for one token or more, which replace no row that any of them sees.
-    unsafe fn attend_run(&mut self, with: &Heads, past: &Past, [q, k, v]: [&[f32]; 3], out: &mut [f32]) {
+    /// Attends with the rows of `q`, for one token or more whose keys and values are all there.
+    ///
+    /// # Safety
+    /// The pages are valid, and nobody writes to them meanwhile.
+    pub unsafe fn recall(&mut self, with: &Heads, past: &Past, q: &[f32], out: &mut [f32]) {
         let (pool, level, size, group) = (&*self.pool, self.pool.level(), with.size, with.heads / with.kv_heads);
         let tokens = q.len() / (with.heads * size);
         let end = past.start + tokens;
-        // SAFETY: as promised by the caller.
-        unsafe { self.append(with, past, k, v) };
-
         let (queries, record) = (tokens * group, size.div_ceil(WIDTH) + 1);
         let (tile_len, tiles) = (QUERIES.min(queries), queries.div_ceil(QUERIES));
         let oldest = seen(with, past.start).start / BLOCK;

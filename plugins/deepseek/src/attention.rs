@@ -56,7 +56,8 @@ impl Compressed {
 
     pub fn apply<'g>(&self, trunk: &Trunk, layer: &Layer, index: usize, x: Value<'g>) -> Result<Value<'g>> {
         let (&Compressed { heads, size, query_rank, groups, .. }, &Trunk { width, epsilon, .. }) = (self, trunk);
-        let span = self.spans[index];
+        // A draft block has only the window.
+        let span = self.spans.get(index).copied().unwrap_or(0);
         let rope = self.rope(span, size);
 
         let query = layer.linear("attn_q_a", x, [width, query_rank])?;

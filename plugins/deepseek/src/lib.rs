@@ -6,7 +6,7 @@ mod dialect;
 use attention::Compressed;
 use hearth_plugin::Function::{Root, Softplus};
 use hearth_plugin::{
-    Builder, Connection, Dialect, Family, Graph, Header, Layer, Result, SharedMoe, Streams, Trunk, Value, refuse,
+    Builder, Connection, Dialect, Draft, Family, Graph, Header, Layer, Result, SharedMoe, Streams, Trunk, Value, refuse,
 };
 
 hearth_plugin::export!(DeepSeek);
@@ -28,31 +28,26 @@ impl Family for DeepSeek {
     fn graph(header: &Header) -> Result<Graph> {
         let model = DeepSeek::read(header)?;
         let DeepSeek { trunk, streams, .. } = &model;
-        let connection = |name: String, coefficients, kinds| -> Result<_> {
-            Ok(Connection {
-                matrix: header.weight(&format!("{name}_fn"), [streams.count * trunk.width, coefficients])?,
-                base: header.weight(&format!("{name}_base"), [coefficients])?,
-                scale: header.weight(&format!("{name}_scale"), [kinds])?,
-            })
-        };
-
         let g = Builder::default();
         let mut x = g.embed(trunk.embedding.clone()).repeat(streams.count, trunk.width);
         for index in 0..trunk.layers {
-            let layer = header.layer(index);
-            let own = |sublayer| connection(format!("blk.{index}.hc_{sublayer}"), streams.coefficients(), 3);
-            x = streams.around(trunk, x, &own("attn")?, |x| {
-                model.attention.apply(trunk, &layer, index, trunk.norm(&layer, "attn_norm", x)?)
-            })?;
-            x = streams.around(trunk, x, &own("ffn")?, |x| {
-                model.experts(&g, &layer, index, trunk.norm(&layer, "ffn_norm", x)?)
-            })?;
+            x = model.layer(&g, header, index, x)?;
         }
-        let x = streams.read(trunk, x, &connection("output_hc".into(), streams.count, 1)?);
+        let x = model.read_streams(header, x)?;
 
         // Only images are routed by these.
         let for_images = header.tensors.keys().filter(|name| name.ends_with(".exp_probs_b_vl.bias"));
         Ok(g.finish(trunk.logits(x), trunk.context, for_images.chain(&trunk.draft_tensors).cloned().collect()))
+    }
+
+    fn draft(header: &Header, graph: Graph, file: &Header) -> Result<Option<Draft>> {
+        let (model, g) = (DeepSeek::read(header)?, Builder::default());
+        let (DeepSeek { trunk, streams, .. }, layer) = (&model, file.layer(model.trunk.layers));
+        let Some(x) = trunk.draft_input(&g, &layer, streams.count)? else { return Ok(None) };
+        let x = model.layer(&g, file, trunk.layers, x)?;
+        let logits = trunk.draft_norm(&layer, model.read_streams(file, x)?)?.linear(trunk.output.clone());
+        let [_, hidden] = graph.last_norm(streams.count * trunk.width)?;
+        Ok(Some(g.finish_draft(hidden, x, logits)))
     }
 
     fn dialect(header: &Header) -> Dialect {
@@ -79,6 +74,27 @@ impl DeepSeek {
             hashed: header.get("hash_layer_count")?,
             vocabulary: header.tensors[&trunk.embedding.tensor].shape.get(1).copied().unwrap_or(1),
             trunk,
+        })
+    }
+
+    fn layer<'g>(&self, g: &'g Builder, header: &Header, index: usize, x: Value<'g>) -> Result<Value<'g>> {
+        let (DeepSeek { trunk, streams, .. }, layer) = (self, header.layer(index));
+        let own = |sublayer| self.connection(header, &format!("blk.{index}.hc_{sublayer}"), streams.coefficients(), 3);
+        let x = streams.around(trunk, x, &own("attn")?, |x| {
+            self.attention.apply(trunk, &layer, index, trunk.norm(&layer, "attn_norm", x)?)
+        })?;
+        streams.around(trunk, x, &own("ffn")?, |x| self.experts(g, &layer, index, trunk.norm(&layer, "ffn_norm", x)?))
+    }
+
+    fn read_streams<'g>(&self, header: &Header, x: Value<'g>) -> Result<Value<'g>> {
+        Ok(self.streams.read(&self.trunk, x, &self.connection(header, "output_hc", self.streams.count, 1)?))
+    }
+
+    fn connection(&self, header: &Header, name: &str, coefficients: usize, kinds: usize) -> Result<Connection> {
+        Ok(Connection {
+            matrix: header.weight(&format!("{name}_fn"), [self.streams.count * self.trunk.width, coefficients])?,
+            base: header.weight(&format!("{name}_base"), [coefficients])?,
+            scale: header.weight(&format!("{name}_scale"), [kinds])?,
         })
     }
 

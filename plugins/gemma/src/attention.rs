@@ -1,6 +1,6 @@
 //! Gemma's two kinds of attention, which differ in their heads and their rotation.
 
-use hearth_plugin::{Attention, Header, Heads, Layer, Pairing, Result, Rope, Trunk, Value};
+use hearth_plugin::{Attention, Header, Heads, Id, Layer, Pairing, Result, Rope, Trunk, Value, refuse};
 
 /// The attention of all layers.
 pub struct Attentions {
@@ -48,7 +48,32 @@ impl Attentions {
             _ => heads.project(layer, x, q_shape)?,
         };
         let v = v.rms_norm(heads.size, None, trunk.epsilon);
-        let attention = Attention { scale: 1.0, window: windowed.then_some(self.window), ..heads.attention() };
-        heads.attend_normed(trunk, layer, [q, k, v], Some(&self.ropes[usize::from(windowed)]), attention)
+        heads.attend_normed(trunk, layer, [q, k, v], Some(&self.ropes[usize::from(windowed)]), self.attention(index))
+    }
+
+    /// The layer of the `model` whose keys and values a draft's layer reads: the last of its kind.
+    pub fn source(&self, index: usize, model: &Attentions) -> Result<usize> {
+        let (Heads { kv_count, size, .. }, windowed) = self.layers[index];
+        let last = model.layers.iter().enumerate().rfind(|(_, layer)| layer.1 == windowed);
+        match last {
+            Some((source, (heads, _))) if (heads.kv_count, heads.size) == (kv_count, size) => Ok(source),
+            _ => {
+                refuse!("its layer {index} reads {kv_count} key heads of {size} values, which the model does not have")
+            }
+        }
+    }
+
+    /// A draft's attention, to the keys and values of the model's op `of`.
+    pub fn recall<'g>(&self, trunk: &Trunk, layer: &Layer, index: usize, x: Value<'g>, of: Id) -> Result<Value<'g>> {
+        let (heads, windowed) = self.layers[index];
+        let q = layer.linear("attn_q", x, [trunk.width, heads.width()])?;
+        let q = q.rms_norm(heads.size, layer.weight("attn_q_norm", [heads.size])?, trunk.epsilon);
+        let mixed = q.rope(self.ropes[usize::from(windowed)].clone()).recall(of, self.attention(index));
+        layer.linear("attn_output", mixed, [heads.width(), trunk.width])
+    }
+
+    fn attention(&self, index: usize) -> Attention {
+        let (heads, windowed) = self.layers[index];
+        Attention { scale: 1.0, window: windowed.then_some(self.window), ..heads.attention() }
     }
 }

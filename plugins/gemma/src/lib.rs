@@ -1,12 +1,15 @@
 //! Gemma 4: layers with a window between full ones with larger heads, a norm after each branch, and in some sizes
 //! routed experts beside the dense block.
 
+mod assistant;
 mod attention;
 mod dialect;
 
 use attention::Attentions;
 use hearth_plugin::Function::{Gelu, Tanh};
-use hearth_plugin::{Builder, Dialect, Experts, Family, Graph, Header, Layer, Moe, Result, Trunk, Value, refuse};
+use hearth_plugin::{
+    Builder, Dialect, Draft, Experts, Family, Graph, Header, Layer, Moe, Result, Trunk, Value, refuse,
+};
 
 hearth_plugin::export!(Gemma);
 
@@ -24,27 +27,10 @@ impl Family for Gemma {
         }
         let (trunk, moe) = (Trunk::read(header)?, Moe::read(header)?);
         let attentions = Attentions::read(header, trunk.layers)?;
-        let hidden: Vec<usize> = header.per_layer("feed_forward_length", trunk.layers)?;
 
         let g = Builder::default();
-        let mut x = g.embed(trunk.embedding.clone()) * (trunk.width as f32).sqrt();
-        for (index, &hidden) in hidden.iter().enumerate().take(trunk.layers) {
-            let layer = header.layer(index);
-            let mixed = attentions.apply(&trunk, &layer, index, trunk.norm(&layer, "attn_norm", x)?)?;
-            x = x + trunk.norm(&layer, "post_attention_norm", mixed)?;
-
-            // The router comes first, so that the dense block's last product can run beside the experts.
-            let logits = moe.map(|moe| router(&moe, &trunk, &layer, x)).transpose()?;
-            let mut y = layer.glu(Gelu, "", trunk.norm(&layer, "ffn_norm", x)?, [trunk.width, hidden])?;
-            if let Some((moe, logits)) = moe.zip(logits) {
-                let scales = Some(layer.tensor("ffn_down_exps.scale", [moe.count])?);
-                let experts = Experts { activation: Gelu, scales, ..moe.experts(&layer, trunk.width)? };
-                let routed = trunk.norm(&layer, "pre_ffw_norm_2", x)?.experts(logits, logits, experts);
-                y = trunk.norm(&layer, "post_ffw_norm_1", y)? + trunk.norm(&layer, "post_ffw_norm_2", routed)?;
-            }
-            x = x + trunk.norm(&layer, "post_ffw_norm", y)?;
-            x = layer.optional_weight("layer_output_scale", [1])?.map_or(x, |scale| x * g.constant(scale));
-        }
+        let x = g.embed(trunk.embedding.clone()) * (trunk.width as f32).sqrt();
+        let x = layers(&g, header, &trunk, moe, x, |layer, index, x| attentions.apply(&trunk, layer, index, x))?;
         let logits = match header.get_or("final_logit_softcapping", 0_f32)? {
             0.0 => trunk.logits(x),
             cap => (trunk.logits(x) * cap.recip()).apply(Tanh) * cap,
@@ -52,9 +38,43 @@ impl Family for Gemma {
         Ok(g.finish(logits, trunk.context, vec![]))
     }
 
+    fn draft(header: &Header, graph: Graph, file: &Header) -> Result<Option<Draft>> {
+        (file.architecture() == "gemma4-assistant").then(|| assistant::draft(header, &graph, file)).transpose()
+    }
+
     fn dialect(header: &Header) -> Dialect {
         dialect::dialect(header)
     }
+}
+
+/// All layers, of the model or of its draft. `attend` gets a layer, its index and its normed input.
+fn layers<'g>(
+    g: &'g Builder,
+    header: &Header,
+    trunk: &Trunk,
+    moe: Option<Moe>,
+    mut x: Value<'g>,
+    attend: impl Fn(&Layer, usize, Value<'g>) -> Result<Value<'g>>,
+) -> Result<Value<'g>> {
+    let hidden: Vec<usize> = header.per_layer("feed_forward_length", trunk.layers)?;
+    for (index, &hidden) in hidden.iter().enumerate().take(trunk.layers) {
+        let layer = header.layer(index);
+        let mixed = attend(&layer, index, trunk.norm(&layer, "attn_norm", x)?)?;
+        x = x + trunk.norm(&layer, "post_attention_norm", mixed)?;
+
+        // The router comes first, so that the dense block's last product can run beside the experts.
+        let logits = moe.map(|moe| router(&moe, trunk, &layer, x)).transpose()?;
+        let mut y = layer.glu(Gelu, "", trunk.norm(&layer, "ffn_norm", x)?, [trunk.width, hidden])?;
+        if let Some((moe, logits)) = moe.zip(logits) {
+            let scales = Some(layer.tensor("ffn_down_exps.scale", [moe.count])?);
+            let experts = Experts { activation: Gelu, scales, ..moe.experts(&layer, trunk.width)? };
+            let routed = trunk.norm(&layer, "pre_ffw_norm_2", x)?.experts(logits, logits, experts);
+            y = trunk.norm(&layer, "post_ffw_norm_1", y)? + trunk.norm(&layer, "post_ffw_norm_2", routed)?;
+        }
+        x = x + trunk.norm(&layer, "post_ffw_norm", y)?;
+        x = layer.optional_weight("layer_output_scale", [1])?.map_or(x, |scale| x * g.constant(scale));
+    }
+    Ok(x)
 }
 
 /// The router's logits, from a norm of its own.

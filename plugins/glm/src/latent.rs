@@ -62,7 +62,8 @@ impl Latent {
     /// The chosen blocks, and the tokens in each.
     fn choose<'g>(&self, layer: &Tensors, x: Value<'g>, width: usize, query: Value<'g>) -> Result<(Value<'g>, usize)> {
         let (header, heads, size) = (layer.header, self.index_heads, self.index_size);
-        if header.per_layer("attention.indexer.types", layer.index + 1).is_ok_and(|own: Vec<bool>| !own[layer.index]) {
+        let shares = |own: Vec<bool>| !own[layer.index] && layer.find("nextn.eh_proj").is_none();
+        if header.per_layer("attention.indexer.types", layer.index + 1).is_ok_and(shares) {
             refuse!("layer {} shares another's indexer, which is not supported", layer.index);
         }
         // Not every file has the key.

@@ -7,8 +7,8 @@ mod spelling;
 use delta::Delta;
 use hearth_plugin::Function::Sigmoid;
 use hearth_plugin::{
-    Builder, Calls, Connection, Dialect, Encoding, Family, Graph, Header, Layer, Result, Sampling, SharedMoe, Streams,
-    Thinking, Trunk, Value, Words, refuse,
+    Builder, Calls, Connection, Dialect, Draft, Encoding, Family, Graph, Header, Layer, Result, Sampling, SharedMoe,
+    Streams, Thinking, Trunk, Value, Words, refuse,
 };
 use latent::Latent;
 use spelling::{Tensors, key};
@@ -49,6 +49,16 @@ impl Family for Glm {
         }
         let mean = x.sum(streams.count, trunk.width) * (streams.count as f32).recip();
         Ok(g.finish(trunk.logits(mean), trunk.context, trunk.draft_tensors.clone()))
+    }
+
+    fn draft(header: &Header, graph: Graph, file: &Header) -> Result<Option<Draft>> {
+        let model = Glm::read(header)?;
+        let (trunk, tensors) = (&model.trunk, Tensors { header: file, index: model.trunk.layers });
+        let drafted = trunk.with_draft(file, graph, |layer, x| {
+            let x = x + model.latent.apply(trunk, &tensors, trunk.norm(layer, "attn_norm", x)?)?;
+            Ok(x + model.feed_forward(&tensors, layer, trunk.norm(layer, "ffn_norm", x)?)?)
+        });
+        Ok(drafted?.draft)
     }
 
     fn dialect(header: &Header) -> Dialect {

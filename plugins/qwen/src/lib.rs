@@ -10,7 +10,8 @@ mod streams;
 use delta_net::DeltaNet;
 use hearth_plugin::Function::{Sigmoid, Silu};
 use hearth_plugin::{
-    Builder, Dialect, Family, Graph, Header, Heads, Layer, Moe, Pairing, Result, Rope, SparseAttention, Trunk, Value,
+    Builder, Dialect, Draft, Family, Graph, Header, Heads, Layer, Moe, Pairing, Result, Rope, SparseAttention, Trunk,
+    Value,
 };
 use indexer::Indexer;
 use ngrams::Memory;
@@ -43,14 +44,25 @@ impl Family for Qwen {
             Some(streams) => model.on_streams(&g, header, streams)?,
             None => model.on_residual(&g, header)?,
         };
-        let (trunk, graph) = (&model.trunk, g.finish(logits, model.trunk.context, model.trunk.draft_tensors.clone()));
-        if model.streams.is_some() {
-            return Ok(graph);
-        }
-        trunk.with_draft(header, graph, |layer, x| {
-            let x = x + model.attention(layer, trunk.norm(layer, "attn_norm", x)?)?;
-            Ok(x + model.feed_forward(layer, trunk.norm(layer, "post_attention_norm", x)?)?)
-        })
+        Ok(g.finish(logits, model.trunk.context, model.trunk.draft_tensors.clone()))
+    }
+
+    fn draft(header: &Header, graph: Graph, file: &Header) -> Result<Option<Draft>> {
+        let model = Qwen::read(header)?;
+        let (trunk, g, layer) = (&model.trunk, Builder::default(), file.layer(model.trunk.layers));
+        let Some(streams) = &model.streams else {
+            let drafted = trunk.with_draft(file, graph, |layer, x| {
+                let x = x + model.attention(layer, trunk.norm(layer, "attn_norm", x)?)?;
+                Ok(x + model.feed_forward(layer, trunk.norm(layer, "post_attention_norm", x)?)?)
+            });
+            return Ok(drafted?.draft);
+        };
+        let Some(x) = trunk.draft_input(&g, &layer, streams.count)? else { return Ok(None) };
+        let x = streams.around(trunk, &layer, "hc_attn", x, |x| model.attention(&layer, x))?;
+        let x = streams.around(trunk, &layer, "hc_ffn", x, |x| model.feed_forward(&layer, x))?;
+        let logits = streams.logits(file, trunk, &format!("blk.{}.nextn.hc_head", trunk.layers), x)?;
+        let [_, hidden] = graph.last_norm(trunk.width)?;
+        Ok(Some(g.finish_draft(hidden, x, logits)))
     }
 
     fn dialect(header: &Header) -> Dialect {
@@ -108,7 +120,7 @@ impl Qwen {
             x = streams.around(trunk, &layer, "hc_attn", x, |x| self.mixer(g, &layer, index, x))?;
             x = streams.around(trunk, &layer, "hc_ffn", x, |x| self.feed_forward(&layer, x))?;
         }
-        streams.logits(header, trunk, x)
+        streams.logits(header, trunk, "output_hc", x)
     }
 
     fn mixer<'g>(&self, g: &'g Builder, layer: &Layer, index: usize, x: Value<'g>) -> Result<Value<'g>> {

@@ -34,11 +34,12 @@ impl Streams {
         Ok(x + y.repeat(count, trunk.width) * shares)
     }
 
-    /// The logits, by one more read.
-    pub fn logits<'g>(&self, header: &Header, trunk: &Trunk, x: Value<'g>) -> Result<Value<'g>> {
+    /// The logits, by one more read, whose tensors begin with `name`.
+    pub fn logits<'g>(&self, header: &Header, trunk: &Trunk, name: &str, x: Value<'g>) -> Result<Value<'g>> {
         let (rank, all) = (self.rank, self.count * trunk.width);
-        let (down, up) = (header.weight("output_hc_down", [all, rank])?, header.weight("output_hc_up", [rank, all])?);
-        let normed = x.rms_norm(trunk.width, trunk.output_norm.clone(), trunk.epsilon);
+        let [norm, down, up] = ["norm", "down", "up"].map(|part| format!("{name}_{part}"));
+        let (down, up) = (header.weight(&down, [all, rank])?, header.weight(&up, [rank, all])?);
+        let normed = x.rms_norm(trunk.width, header.weight(&norm, [all])?, trunk.epsilon);
         Ok(self.mix(trunk, normed, down, up).linear(trunk.output.clone()))
     }
 

@@ -133,7 +133,7 @@ impl<'a> Rows<'a> {
 pub struct Turns(Vec<Table>);
 
 /// The bits of a rotation's amplitude, and its lag.
-type Variant = (u32, usize);
+type Variant = (u32, isize);
 
 struct Table {
     frequencies: Vector,

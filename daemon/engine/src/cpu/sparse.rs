@@ -9,7 +9,7 @@ use hearth_quant::sparse::Seen;
 use super::Work;
 use super::rows::Rows;
 use super::steps::{cut, fixed, placed, within};
-use crate::plan::{Expr, Pool, Select, Sparse};
+use crate::plan::{Expr, Pool, Role, Select, Sparse};
 use crate::state::{PAGE, Part};
 
 impl Work {
@@ -76,6 +76,9 @@ impl Work {
                 let page = unsafe { &mut *halves(part, block / layout.keys, bytes) };
                 layout.store(rows.level, key, block % layout.keys, page);
             });
+            if step.role == Role::Append {
+                continue;
+            }
             let query = |(token, position): (usize, usize)| Query {
                 q: &q[token * step.q.width..][..step.q.width],
                 weights: step.weights.map(|view| rows.view(view, token)),
@@ -111,6 +114,9 @@ impl Work {
             };
             if step.window.is_none() {
                 (start..).zip(fresh.chunks(width)).for_each(|(position, row)| paged(position).copy_from_slice(row));
+            }
+            if step.role == Role::Append {
+                continue;
             }
             if let Some(pooled) = &step.pooled {
                 each_block(rows, pooled, step.span, &tokens, part, |block, row| level.store_halves(row, paged(block)));

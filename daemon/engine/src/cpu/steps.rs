@@ -7,7 +7,7 @@ use hearth_quant::{Delta, Heads, Route};
 
 use super::Work;
 use super::rows::Rows;
-use crate::plan::{Attention, Conv, DeltaRule, Experts, Step};
+use crate::plan::{Attention, Conv, DeltaRule, Experts, Role, Step};
 use crate::state::{PAGE, Part};
 
 impl Work {
@@ -74,12 +74,13 @@ impl Work {
             };
             let past = Past { pages: &pages, page_tokens, start: part.start, kv: step.kv };
             let inputs = inputs.map(|(rows, width)| &rows[tokens.start * width..tokens.end * width]);
+            let out = cut(out, &tokens, step.q.width);
             // SAFETY: the part keeps its state alive, and no other sequence writes to those that get new rows.
             unsafe {
-                if step.append_only {
-                    self.kernels.append(&step.heads(), &past, inputs[1], inputs[2]);
-                } else {
-                    self.kernels.attend(&step.heads(), &past, inputs, cut(out, &tokens, step.q.width));
+                match step.role {
+                    Role::Whole => self.kernels.attend(&step.heads(), &past, inputs, out),
+                    Role::Append => self.kernels.append(&step.heads(), &past, inputs[1], inputs[2]),
+                    Role::Recall => self.kernels.recall(&step.heads(), &past, inputs[0], out),
                 }
             }
         }

@@ -10,7 +10,9 @@ use hearth_quant::{Check, Format, Function, Kv, Matrix, Mixing, random};
 use super::{Card, Model, Placed};
 use crate::cpu::Segment;
 use crate::machine::{GpuOptions, MachineOptions};
-use crate::plan::{Attention, Binary, End, Experts, Expr, Lookup, Plan, Pool as Pooling, Sparse, Step, Term, View};
+use crate::plan::{
+    Attention, Binary, End, Experts, Expr, Lookup, Plan, Pool as Pooling, Role, Sparse, Step, Term, View,
+};
 use crate::runner::Result;
 use crate::state::{Kind, Part, Region};
 
@@ -167,7 +169,7 @@ fn attention(kv: Kv) -> Plan {
             window: None,
             sinks: None,
             kv,
-            append_only: false,
+            role: Role::Whole,
             out: 1,
         }),
         WIDTH,
@@ -194,6 +196,7 @@ fn blocks(format: Format) -> Plan {
         },
         Step::Pool(Pooling { x, scores, bias: Some(random::values(1024, 4).into()), span: 4, blocks: 2, out: 3 }),
         Step::Sparse(Sparse {
+            role: Role::Whole,
             q: *load(2, WIDTH),
             k: *load(1, 128),
             v: None,

@@ -11,7 +11,7 @@ use super::frame::{Bases, Frame};
 use super::lower::{Lowering, Mode, Program};
 use super::model::Model;
 use crate::logits::Shortlist;
-use crate::plan::{Plan, Step};
+use crate::plan::{Buffer, Guess, Step};
 use crate::runner::{FEW, Result};
 use crate::state::Part;
 
@@ -28,6 +28,7 @@ pub struct Lowered {
     width: usize,
     /// Where the hidden state lies in a block.
     hidden: usize,
+    feed: Buffer,
 }
 
 /// The same on the card.
@@ -40,27 +41,31 @@ pub struct Guesser {
 }
 
 impl Lowered {
-    /// `state` is the body's bytes of a page and of a block.
-    pub fn new(lowering: &mut Lowering, [block, head]: &[Plan; 2], state: [usize; 2]) -> Result<Lowered> {
+    /// Places its state where the `body` keeps it.
+    pub fn new(lowering: &mut Lowering, guess: &Guess, body: &Program) -> Result<Lowered> {
+        let &Guess { plans: [ref block, ref head], feed, .. } = guess;
         let own = block.steps.iter().filter(|step| matches!(step, Step::Experts(_))).count();
         let layers = lowering.layers.len() - own..lowering.layers.len();
-        let mut at = |plan, mode, page| lowering.program_after(plan, mode, layers.start, page);
-        let rows = at(block, Mode::Few(1), 0)?.state[0];
-        let programs = [at(block, Mode::Few(1), state[0] - rows)?, at(head, Mode::Shortlist, 0)?];
+        let starts = Vec::from_iter(guess.shared.iter().map(|step| step.map_or([0; 2], |step| body.starts[step])));
+        let programs = [
+            lowering.program_after(block, Mode::Few(1), layers.start, &starts)?,
+            lowering.program(head, Mode::Shortlist)?,
+        ];
         let offsets = programs.each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
-        let hidden = state[1] - programs[0].output_bytes.next_multiple_of(256);
+        let hidden = body.starts[guess.hidden][1];
         let [incoming, outgoing] = [block.input, block.output].map(|buffer| block.widths[buffer]);
         let input = lowering.dense.reserve(4 * incoming);
-        Ok(Lowered { programs, offsets, input, layers, width: incoming - outgoing, hidden })
+        Ok(Lowered { programs, offsets, input, layers, width: incoming - outgoing, hidden, feed })
     }
 
     /// The other arguments are as for the model's own [`Delivery`].
     pub fn load(self, stream: &Stream, bases: Bases, description: u64, patches: usize) -> Result<Guesser> {
-        let Lowered { programs, offsets, input, layers, width, hidden } = self;
+        let Lowered { programs, offsets, input, layers, width, hidden, feed } = self;
         let delivery = Delivery::new(stream.device(), description, (Format::F32, width), 1, patches)?;
         stream.device().compile(delivery.sources())?;
         let mut buffers = super::load::addresses(&programs, offsets, bases.dense);
         buffers[0][programs[0].input] = bases.dense + input as u64;
+        buffers[1][programs[1].input] = buffers[0][feed];
         let frame = Frame { stream, bases, buffers: &[], tokens: 0, parts: 0, stamps: None };
         programs.iter().flat_map(|program| &program.once).try_for_each(|queue| queue(&frame))?;
         Ok(Guesser { programs, buffers, layers, delivery, hidden })

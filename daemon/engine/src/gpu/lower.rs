@@ -14,7 +14,7 @@ use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
 use super::lower_few::{Up, aside};
 use super::pass::PassExperts;
-use crate::plan::{self, Bounds, Buffer, Cost, End, Expr, Lookup, Plan, Step, View};
+use crate::plan::{self, Bounds, Buffer, Cost, End, Expr, Lookup, Plan, Role, Step, View};
 use crate::runner::Result;
 
 /// As in `row.cuh`.
@@ -91,6 +91,8 @@ pub struct Program {
     sizes: Vec<Size>,
     /// Bytes of a page and of a block.
     pub state: [usize; 2],
+    /// Where each step's state begins in those.
+    pub starts: Vec<[usize; 2]>,
     /// What the host has to look up for it.
     pub lookups: Vec<Lookup>,
     /// The tasks that run again on the tokens of a tentative part that stand.
@@ -122,11 +124,11 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn program(&mut self, plan: &Plan, mode: Mode) -> Result<Program> {
-        self.program_after(plan, mode, 0, 0)
+        self.program_after(plan, mode, 0, &[])
     }
 
-    /// For a plan that follows this many layers of experts, and this many bytes of a page.
-    pub fn program_after(&mut self, plan: &Plan, mode: Mode, layer: usize, page: usize) -> Result<Program> {
+    /// For a plan that follows this many layers of experts, and whose steps have their state at these `starts`.
+    pub fn program_after(&mut self, plan: &Plan, mode: Mode, layer: usize, starts: &[[usize; 2]]) -> Result<Program> {
         let sizes = plan.widths.iter().map(|&width| Box::new(move |tokens, _| 4 * width * tokens) as Size).collect();
         let (input, output) = (plan.input, plan.output);
         let lives = if mode == Mode::Pass { plan.lives() } else { plan.tentative_lives() };
@@ -139,7 +141,8 @@ impl<'a> Lowering<'a> {
             output_bytes: 4 * plan.widths[output],
             lives,
             sizes,
-            state: [page, 0],
+            state: [0; 2],
+            starts: vec![],
             lookups: vec![],
             redone: vec![],
         };
@@ -149,6 +152,8 @@ impl<'a> Lowering<'a> {
             // A step that runs inside the next one has its cost counted there.
             let (own, carried) = (step.cost(), writer.cost);
             (writer.step, writer.cost) = (index, Cost { bytes: own.bytes + carried.bytes, ..own });
+            writer.program.state = starts.get(index).copied().unwrap_or(writer.program.state);
+            writer.program.starts.push(writer.program.state);
             if mode == Mode::Shortlist && index + 1 == plan.steps.len() {
                 writer.shortlist(step)?;
             } else if mode == Mode::Pass || aside(step, plan.steps.get(index + 1)).is_none() {
@@ -315,7 +320,8 @@ impl Writer<'_, '_> {
             hearth_quant::Kv::F16 => ("row.cuh", "append_rows"),
             hearth_quant::Kv::Q8 => ("row_packed.cuh", "append_packed"),
         };
-        for (index, value) in [&step.k, &step.v].into_iter().enumerate() {
+        let rows = if step.role == Role::Recall { &[][..] } else { &[&step.k, &step.v] };
+        for (index, value) in rows.iter().enumerate() {
             body += &format!(
                 "\nif (blockIdx.y == {}) {append}<{size}, {}>({}, (const Part*){parts}, (const Token*){tokens}, \
                  {kept}{{{offset}, {spill}}});",
@@ -326,8 +332,8 @@ impl Writer<'_, '_> {
         }
         let kernel = code.kernel("attention_inputs", header, &ROW_THREADS.to_string(), &body);
         let kernel = self.fused(kernel);
-        self.push_rows(kernel, 3);
-        if step.append_only {
+        self.push_rows(kernel, 1 + rows.len());
+        if step.role == Role::Append {
             return Ok(());
         }
         self.needs(attention.sources());

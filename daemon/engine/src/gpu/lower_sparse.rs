@@ -6,7 +6,7 @@ use super::code::Code;
 use super::frame::Operand;
 use super::lookups::Lookups;
 use super::lower::{ROW_THREADS, Writer};
-use crate::plan::{self, Buffer, Expr, Lookup, View};
+use crate::plan::{self, Buffer, Expr, Lookup, Role, View};
 use crate::runner::Result;
 
 /// From this width on, several blocks share the row of each of a few tokens.
@@ -90,11 +90,14 @@ impl Writer<'_, '_> {
         let (&plan::Select { span, count, context, out, .. }, size, width) = (step, step.k.width, step.q.width);
         let shape = SelectShape { heads: width / size, size, span, count, context };
         let (select, page_offset) = (Select::new(self.all.device.info(), shape)?, self.state(0, shape.page_bytes()));
-        self.needs(select.sources());
         let q = self.temporary(move |tokens, _| 2 * width * tokens);
-        let scratch = self.temporary(move |tokens, _| shape.scratch_bytes(tokens));
         self.store_beside(&step.q, "u16", q, |code| vec![append(code, &step.k, span, size, page_offset)]);
+        if step.role == Role::Append {
+            return Ok(());
+        }
+        self.needs(select.sources());
 
+        let scratch = self.temporary(move |tokens, _| shape.scratch_bytes(tokens));
         let (weights, dependent) = (step.weights.map(|view| (view.buffer, self.columns(view))), self.dependent());
         self.push(move |frame| {
             let inputs = SelectInputs {
@@ -117,7 +120,6 @@ impl Writer<'_, '_> {
             (step.heads(), step.row_width());
         let shape = SparseShape { heads, kv_heads, size, has_values: step.v.is_some(), reach: step.reach() };
         let sparse = Sparse::new(self.all.device.info(), shape)?;
-        self.needs(sparse.sources());
         let (offsets, scratch) =
             ([0, 1].map(|kind| self.state(kind, step.state_bytes()[kind])), sparse.scratch_bytes());
         let q = self.temporary(move |tokens, _| 2 * heads * size * tokens);
@@ -135,6 +137,10 @@ impl Writer<'_, '_> {
             });
             rows.chain(pooled).collect()
         });
+        if step.role == Role::Append {
+            return Ok(());
+        }
+        self.needs(sparse.sources());
 
         let sinks = step.sinks.as_ref().map(|sinks| self.all.dense.place_vector(sinks));
         let (chosen, out, dependent) = (step.chosen, step.out, self.dependent());

@@ -10,7 +10,7 @@ use super::guess::Lowered;
 use super::lower::{Lowering, Mode, Program};
 use super::staging::Staging;
 use crate::forecast::Forecast;
-use crate::plan::{Checked, Drafting, Plan};
+use crate::plan::{Checked, Drafting, Guess, Plan, Stance};
 use crate::runner::{Error, FEW, Result};
 use crate::state::PAGE;
 
@@ -27,6 +27,8 @@ const TOGETHER: usize = 4;
 pub struct Placed<'a> {
     /// The cut before its first layer.
     pub cut: Id,
+    /// That of the model's draft block, if that is part of it.
+    pub stance: Option<Stance>,
     pub(super) lowering: Lowering<'a>,
     /// The body and the head for one token, and the same for several.
     pub(super) few: [[Program; 2]; 2],
@@ -81,24 +83,22 @@ impl<'a> Placed<'a> {
     }
 
     /// A body, whose incoming rows have the format `input`, and a head; and the same for a guess.
-    pub(super) fn of(card: &'a Card, plans: [Plan; 2], guess: Option<[Plan; 2]>, input: Format) -> Result<Placed<'a>> {
-        let mut lowering =
-            Lowering::new(&card.device, &Vec::from_iter(plans[..1].iter().chain(guess.iter().flatten())));
+    pub(super) fn of(card: &'a Card, plans: [Plan; 2], guess: Option<Guess>, input: Format) -> Result<Placed<'a>> {
+        let mut lowering = Lowering::new(
+            &card.device,
+            &Vec::from_iter(plans[..1].iter().chain(guess.iter().flat_map(|guess| &guess.plans))),
+        );
         let mut few = |tokens| -> Result<_> {
             Ok([lowering.program(&plans[0], Mode::Few(tokens))?, lowering.program(&plans[1], Mode::Head(tokens))?])
         };
         let few = [few(1)?, few(TOGETHER)?];
         let pass = lowering.program(&plans[0], Mode::Pass)?;
-        let guess = guess.map(|plans| Lowered::new(&mut lowering, &plans, pass.state)).transpose()?;
+        let stance = guess.as_ref().map(|guess| guess.stance);
+        let guess = guess.map(|guess| Lowered::new(&mut lowering, &guess, &pass)).transpose()?;
         let buffers = few[0].each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
         let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
         let input = (input, plans[0].widths[plans[0].input]);
-        Ok(Placed { cut: 0, lowering, few, pass, guess, description, buffers, input })
-    }
-
-    /// Whether the model's draft block is part of it.
-    pub fn drafts(&self) -> bool {
-        self.guess.is_some()
+        Ok(Placed { cut: 0, stance, lowering, few, pass, guess, description, buffers, input })
     }
 
     /// The card's part of a forecast, for `available` bytes and a context of at most `most`.

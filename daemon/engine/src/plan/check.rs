@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 use hearth_models::Gguf;
-use hearth_plugin::{Draft, Graph, Id, Op, Weight};
+use hearth_plugin::{Attention, Draft, Graph, Id, Op, Weight};
 use hearth_quant::{Kv, Matrix, Stack};
 
-use super::{Lookup, sparse, weights};
+use super::{Lookup, Stance, sparse, weights};
 
 pub(super) const MOST_OPS: usize = 1 << 16;
 const MOST_EXPERTS: usize = 512;
@@ -16,6 +16,8 @@ const MOST_USED: usize = 16;
 pub(super) const WIDEST_WINDOW: usize = 1 << 14;
 /// The most tokens that a convolution spans.
 const MOST_TAPS: usize = 12;
+/// Each costs a copy of a matrix.
+const MOST_RUNS: usize = 16;
 const WIDEST_REPEAT: usize = 1 << 20;
 
 /// Why a graph cannot run.
@@ -30,6 +32,9 @@ pub struct Checked<'a> {
     pub(super) widths: Vec<usize>,
     pub(super) context: usize,
     pub(super) draft: Option<&'a Draft>,
+    /// For the ops of a draft: its model, and where it runs.
+    pub(super) model: Option<&'a Checked<'a>>,
+    pub(super) stance: Stance,
     /// The embedding table.
     pub table: Matrix,
     /// Whether its experts may have to come from disk.
@@ -56,7 +61,9 @@ impl<'a> Checked<'a> {
         };
         let table = weights::matrix(file, table).map_err(Invalid)?;
         let (widths, context, draft) = (vec![table.cols], graph.context, graph.draft.as_ref());
-        let mut checked = Checked { file, ops: &graph.ops, widths, context, draft, table, paged: false, kv: Kv::F16 };
+        let (ops, model, stance) = (&graph.ops, None, Stance::Advancing);
+        let mut checked =
+            Checked { file, ops, widths, context, draft, model, stance, table, paged: false, kv: Kv::F16 };
         for (id, op) in graph.ops.iter().enumerate().skip(1) {
             let width = checked.width(op).map_err(|cause| Invalid(format!("op {id} of the graph: {cause}")))?;
             checked.widths.push(width);
@@ -108,9 +115,10 @@ impl<'a> Checked<'a> {
         let (logits, tokens) = (self.widths[self.ops.len() - 1], self.table.rows);
         ensure!(logits == tokens, "the graph gives {logits} logits for {tokens} tokens");
         let head = self.cuts().last().map(|&cut| &self.ops[cut + 1..]);
-        let plain =
-            |op: &Op| op.state().is_none() && !matches!(op, Op::Rope { .. } | Op::Experts { .. } | Op::Tally { .. });
-        ensure!(head.is_some_and(|ops| ops.iter().all(plain)), "the graph does not end in a head on one token's row");
+        ensure!(
+            head.is_some_and(|ops| ops.iter().all(needs_one_row)),
+            "the graph does not end in a head on one token's row"
+        );
 
         let named = self.ops.iter().flat_map(weights_of).map(|weight| &weight.tensor);
         let known: HashSet<&String> = named.chain(&graph.ignored).collect();
@@ -121,6 +129,19 @@ impl<'a> Checked<'a> {
                 unused.count()
             )),
             None => Ok(()),
+        }
+    }
+
+    /// The width of the keys that the model's op `of` keeps, if a draft can attend to them so.
+    pub(super) fn recalled_width(&self, of: Id, with: &Attention) -> Result<usize, String> {
+        let model = self.model.ok_or("only a draft may read another graph's keys and values")?;
+        match model.ops.get(of) {
+            Some(Op::Attention { k, with: own, .. })
+                if (own.head_size, own.window) == (with.head_size, with.window) =>
+            {
+                Ok(model.widths[*k])
+            }
+            _ => Err(format!("the model's op {of} is no attention with that head size and window")),
         }
     }
 
@@ -177,6 +198,15 @@ impl<'a> Checked<'a> {
                     weight.tensor
                 );
                 return Ok(rows);
+            }
+            Op::LinearEach { weight, .. } => {
+                let Matrix { cols, rows, .. } = weights::matrix(self.file, weight)?;
+                ensure!(runs(cols)? <= MOST_RUNS, "a row of {width} has more than {MOST_RUNS} runs of {cols}");
+                return Ok(runs(cols)? * rows);
+            }
+            Op::Recall { of, with, .. } => {
+                runs(self.recalled_width(*of, with)?)?;
+                sized(&with.sinks, &[runs(with.head_size)?])?;
             }
             Op::Pool { with, .. } => return sparse::pool_width(self.file, with, &inputs),
             Op::Select { with, .. } => return sparse::selection_width(with, &inputs, self.context),
@@ -238,13 +268,18 @@ impl<'a> Checked<'a> {
     }
 }
 
+/// Whether an op can be part of a head, which knows nothing of a token but its row.
+pub(super) fn needs_one_row(op: &Op) -> bool {
+    op.state().is_none() && !matches!(op, Op::Rope { .. } | Op::Experts { .. } | Op::Tally { .. } | Op::Recall { .. })
+}
+
 fn weights_of(op: &Op) -> Vec<&Weight> {
     match op {
         Op::Embed { table: weight } | Op::Constant { weight } | Op::Linear { weight, .. } => vec![weight],
-        Op::Conv { taps, .. } => vec![taps],
+        Op::Conv { taps: weight, .. } | Op::LinearEach { weight, .. } => vec![weight],
         Op::RmsNorm { weight, .. } => weight.iter().collect(),
         Op::Rope { with, .. } => with.divisors.iter().collect(),
-        Op::Attention { with, .. } => with.sinks.iter().collect(),
+        Op::Attention { with, .. } | Op::Recall { with, .. } => with.sinks.iter().collect(),
         Op::Experts { with, .. } => {
             let biases = with.biases.as_deref().into_iter().flatten();
             [&with.gate, &with.up, &with.down].into_iter().chain(biases).chain(&with.scales).collect()

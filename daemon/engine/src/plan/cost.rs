@@ -2,7 +2,7 @@
 
 use hearth_quant::sparse::{Blocks, Reach};
 
-use super::Step;
+use super::{Attention, Role, Select, Sparse, Step};
 
 /// A step's needs for one token.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +44,9 @@ impl Step {
             ..Cost::none(kind)
         };
         match self {
-            Step::Attention(step) if step.append_only => Cost::none("other"),
+            Step::Attention(Attention { role: Role::Append, .. })
+            | Step::Select(Select { role: Role::Append, .. })
+            | Step::Sparse(Sparse { role: Role::Append, .. }) => Cost::none("other"),
             Step::Store { .. } | Step::Pool(_) | Step::Lookup { .. } => Cost::none("other"),
             Step::Select(step) => Cost {
                 per_position: [step.k.width, step.q.width].map(|width| 2.0 * width as f64 / step.span as f64),

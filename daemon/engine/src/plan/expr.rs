@@ -77,7 +77,7 @@ pub enum Term {
         pairing: Pairing,
         frequencies: Vector,
         amplitude: f32,
-        lag: usize,
+        lag: isize,
     },
     Offset {
         x: Box<Expr>,

@@ -9,8 +9,8 @@ use hearth_quant::{Activation, Function, Mixing};
 
 use super::check::{Checked, Invalid};
 use super::{
-    Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Lookup, Plan, Pool, Select, Sparse, Step, Term,
-    Vector, View, weights,
+    Attention, Binary, Buffer, Conv, DeltaRule, End, Experts, Expr, Lookup, Plan, Pool, Role, Select, Sparse, Stance,
+    Step, Term, Vector, View, weights,
 };
 
 /// A larger expression is stored, which bounds recursion and repeated work.
@@ -91,19 +91,18 @@ impl Planner<'_> {
                 }
                 Step::Products { x: self.expr(*x)?, products }
             }
-            Op::Attention { q, k, v, with } => Step::Attention(Attention {
-                q: self.expr(*q)?,
-                k: self.expr(*k)?,
-                v: self.expr(*v)?,
-                head_size: with.head_size,
-                scale: with.scale,
-                window: with.window,
-                sinks: self.vector(&with.sinks)?,
-                // A ring does not grow, so there is little to save.
-                kv: if with.window.is_some() { hearth_quant::Kv::F16 } else { self.graph.kv },
-                append_only: false,
-                out: self.result(id, false),
-            }),
+            Op::Attention { q, k, v, with } => {
+                self.attention(id, *q, [self.expr(*k)?, self.expr(*v)?], with, Role::Whole)?
+            }
+            Op::Recall { q, of, with } => {
+                let width = self.graph.recalled_width(*of, with)?;
+                let rows = Expr { width, term: Term::Constant(vec![0.0; width].into()) };
+                self.attention(id, *q, [rows.clone(), rows], with, Role::Recall)?
+            }
+            Op::LinearEach { x, weight } => {
+                let matrix = weights::repeated(file, weight, self.graph.widths[*x])?;
+                Step::Products { x: self.expr(*x)?, products: vec![(matrix, self.end(id))] }
+            }
             Op::GroupedLinear { x, weight } => {
                 Step::Products { x: self.expr(*x)?, products: vec![(weights::joined(file, weight)?, self.end(id))] }
             }
@@ -126,6 +125,7 @@ impl Planner<'_> {
                 span: with.span,
                 count: with.count,
                 context: self.graph.context,
+                role: Role::Whole,
                 out: self.result(id, false),
             }),
             Op::SparseAttention { q, k, v, pooled, chosen, with } => Step::Sparse(Sparse {
@@ -139,6 +139,7 @@ impl Planner<'_> {
                 window: with.attention.window,
                 sinks: self.vector(&with.attention.sinks)?,
                 span: with.span,
+                role: Role::Whole,
                 out: self.result(id, false),
             }),
             op @ (Op::LookUp { .. } | Op::Tally { .. }) => {
@@ -176,6 +177,21 @@ impl Planner<'_> {
         };
         self.steps.push(step);
         Ok(())
+    }
+
+    fn attention(
+        &mut self,
+        id: Id,
+        q: Id,
+        [k, v]: [Expr; 2],
+        with: &hearth_plugin::Attention,
+        role: Role,
+    ) -> Result<Step, String> {
+        let &hearth_plugin::Attention { head_size, scale, window, ref sinks } = with;
+        // A ring does not grow, so there is little to save.
+        let kv = if window.is_some() { hearth_quant::Kv::F16 } else { self.graph.kv };
+        let (q, sinks, out) = (self.expr(q)?, self.vector(sinks)?, self.result(id, false));
+        Ok(Step::Attention(Attention { q, k, v, head_size, scale, window, sinks, kv, role, out }))
     }
 
     fn add_row_op(&mut self, id: Id) -> Result<(), String> {
@@ -278,7 +294,7 @@ impl Planner<'_> {
                     pairing: with.pairing,
                     frequencies,
                     amplitude: with.amplitude,
-                    lag,
+                    lag: lag as isize - isize::from(self.graph.stance == Stance::Behind),
                 }
             }
             _ => unreachable!("not an op on one row"),
@@ -338,7 +354,8 @@ impl Planner<'_> {
 }
 
 fn is_row_op(op: &Op) -> bool {
-    op.state().is_none() && !matches!(op, Op::Linear { .. } | Op::GroupedLinear { .. } | Op::Experts { .. })
+    let is_product = matches!(op, Op::Linear { .. } | Op::GroupedLinear { .. } | Op::LinearEach { .. });
+    op.state().is_none() && !is_product && !matches!(op, Op::Experts { .. } | Op::Recall { .. })
 }
 
 /// Each channel's taps, with zeros for the tokens between them.

@@ -19,7 +19,7 @@ use std::ops::RangeInclusive;
 pub use bounds::Bounds;
 pub use check::{Checked, Invalid};
 pub use cost::Cost;
-pub use draft::Drafting;
+pub use draft::{Drafting, Guess, Stance};
 pub use expr::{Binary, Buffer, Expr, Term, Vector, View};
 use hearth_quant::{Activation, Kv, Matrix, Mixing, Stack};
 pub use lookup::Lookup;
@@ -84,6 +84,17 @@ pub struct End {
     pub out: Buffer,
 }
 
+/// How much of its work a step does that keeps rows and then looks at them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// All.
+    Whole,
+    /// It only keeps the new rows, and leaves its output as it is.
+    Append,
+    /// It only attends, to rows that another step has kept. Its `k` and `v` tell nothing but their width.
+    Recall,
+}
+
 /// Appends `k` and `v` to each sequence's rows, then attends.
 #[allow(missing_docs, reason = "as in the op")]
 pub struct Attention {
@@ -96,8 +107,7 @@ pub struct Attention {
     pub sinks: Option<Vector>,
     /// How its rows are kept.
     pub kv: Kv,
-    /// Whether it stops after appending, and leaves `out` as it is.
-    pub append_only: bool,
+    pub role: Role,
     pub out: Buffer,
 }
 

@@ -6,7 +6,7 @@ use hearth_quant::Heads;
 use hearth_quant::sparse::{Blocks, Reach, SPARE_ROWS};
 
 use super::check::{WIDEST_WINDOW, ensure};
-use super::{Buffer, Expr, Vector, View, weights};
+use super::{Buffer, Expr, Role, Vector, View, weights};
 use crate::state::PAGE;
 
 /// Numbers of blocks travel as `f32`, which holds them exactly up to here.
@@ -35,6 +35,7 @@ pub struct Select {
     pub count: usize,
     /// The longest sequence.
     pub context: usize,
+    pub role: Role,
     /// Gets the chosen blocks' numbers in order, and −1 in spare places.
     pub out: Buffer,
 }
@@ -52,6 +53,7 @@ pub struct Sparse {
     pub window: Option<usize>,
     pub sinks: Option<Vector>,
     pub span: usize,
+    pub role: Role,
     pub out: Buffer,
 }
 

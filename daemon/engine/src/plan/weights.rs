@@ -69,6 +69,13 @@ pub fn joined(file: &Gguf, weight: &Weight) -> Result<Matrix, String> {
     }
 }
 
+/// The weight's matrix once for each run of a row of `width`, each copy under the one before.
+pub fn repeated(file: &Gguf, weight: &Weight, width: usize) -> Result<Matrix, String> {
+    let one = matrix(file, weight)?;
+    let count = width / one.cols;
+    Ok(Matrix { rows: count * one.rows, data: one.data.repeat(count).into(), ..one })
+}
+
 /// The number of values in a weight that is small enough for [`vector`].
 pub fn len(file: &Gguf, weight: &Weight) -> Result<usize, String> {
     let Stack { cols, rows, count, .. } = rows(file, weight)?;

@@ -1,13 +1,30 @@
-//! A model's own draft block against a plain rendering in PyTorch.
+//! Draft blocks against llama.cpp, and Gemma's assistant against transformers.
 
 use hearth_engine::{FEW, GpuOptions, Runner, RunnerOptions};
+use hearth_reference::DRAFTED;
 
-use super::Sequence;
+use super::{Files, Sequence};
 use crate::{SetUp, TOLERANCE, TOLERANCE_OF_PASSES, card, cpu, emulated, resident};
 
 #[test]
 fn guesses_match_on_the_cpu() {
-    ["qwen35moe", "qwen35"].into_iter().for_each(|name| check(&cpu(1), name));
+    DRAFTED.into_iter().for_each(|name| check(&cpu(1), name));
+}
+
+#[test]
+fn guesses_match_from_a_second_file() {
+    for name in ["qwen35moe", "qwen4exp", "glm5-next"] {
+        check_files(&cpu(1), name, &Files::split(name));
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn guesses_of_every_kind_match_on_the_emulator() {
+    ["gemma4", "deepseek4"].into_iter().for_each(|name| check(&emulated(resident(40)), name));
+    for name in ["qwen4exp", "glm5-next"] {
+        check_files(&emulated(resident(40)), name, &Files::split(name));
+    }
 }
 
 #[test]
@@ -26,12 +43,17 @@ fn guesses_match_wherever_the_experts_are() {
 #[test]
 #[ignore = "needs a card"]
 fn card_guesses_match() {
-    [100, 40].into_iter().for_each(|percent| check(&card(resident(percent)), "qwen35moe"));
+    check(&card(resident(100)), "qwen35moe");
+    DRAFTED.into_iter().for_each(|name| check(&card(resident(40)), name));
+}
+
+fn check(set_up: &SetUp, name: &str) {
+    check_files(set_up, name, &Files::of(name));
 }
 
 /// The tokens between guesses are read in passes and in short steps, which end in a wrong guess.
-fn check((machine, has_card): &SetUp, name: &str) {
-    let (model, prompt) = (hearth_reference::model(name), hearth_reference::expected(name).prompt);
+fn check_files((machine, has_card): &SetUp, name: &str, files: &Files) {
+    let (model, prompt) = (files.open(), hearth_reference::expected(name).prompt);
     let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
     assert!(runner.has_draft_block() && runner.on_card() == *has_card);
     let (mut sequence, mut errors) = (Sequence::new(&mut runner, prompt.len()), vec![]);

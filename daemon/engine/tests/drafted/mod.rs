@@ -1,10 +1,12 @@
 //! Guesses must change nothing: neither a runner's logits nor the engine's replies.
 
 mod block;
+mod files;
 mod replies;
 
 use std::sync::Arc;
 
+use files::Files;
 use hearth_engine::state::{Kind, PAGE, Part, Region};
 use hearth_engine::{FEW, GpuOptions, Machine, MachineOptions, Runner, RunnerOptions};
 use hearth_reference::NAMES;
@@ -68,7 +70,8 @@ impl Sequence {
 /// Two sequences read `from` tokens at once. Then come steps of right tokens followed by wrong ones, and last a pass.
 fn check((machine, _): &SetUp, names: &[&str], from: usize) {
     for name in names {
-        let (model, expected) = (hearth_reference::model(name), hearth_reference::expected(name));
+        let files = Files::of(name);
+        let (model, expected) = (files.open(), hearth_reference::expected(name));
         let mut runner = Runner::load(machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
         let tokens = [&expected.prompt[..], &expected.greedy[..expected.greedy.len() - 1]].concat();
         let mut sequences = [(); 2].map(|()| Sequence::new(&mut runner, tokens.len()));

@@ -16,6 +16,7 @@ use hearth_quant::Format;
 use xxhash_rust::xxh3::Xxh3;
 
 pub(crate) use self::{read::preview, write::write};
+use crate::draft::{Candidates, candidates};
 use crate::mapping::Mapping;
 use crate::{Error, Result};
 
@@ -34,6 +35,10 @@ pub struct Gguf {
     mappings: Vec<Bytes>,
     withdrawn: AtomicBool,
     presence: Arc<()>,
+    /// The file beside it that holds its draft.
+    draft: Option<Box<Gguf>>,
+    /// The files that were considered for that, if any were looked for.
+    candidates: Option<Candidates>,
 }
 
 /// A stored tensor.
@@ -81,7 +86,25 @@ impl Gguf {
         }
         header.tensors =
             tensors.iter().map(|(name, t)| (name.clone(), TensorInfo { shape: t.shape.clone() })).collect();
-        Ok(Gguf { header, tensors, shards, mappings, withdrawn: AtomicBool::new(false), presence: Arc::new(()) })
+        let (withdrawn, presence) = (AtomicBool::new(false), Arc::new(()));
+        Ok(Gguf { header, tensors, shards, mappings, withdrawn, presence, draft: None, candidates: None })
+    }
+
+    /// Joins a draft file to it. That gets the tensors that it lacks, and `head` in the place of a copy.
+    pub(crate) fn set_draft(&mut self, mut draft: Option<Gguf>, head: &str, candidates: Candidates) {
+        if let Some(draft) = &mut draft {
+            let mut own = std::mem::replace(&mut draft.tensors, self.tensors.clone());
+            own.retain(|name, own| name != head || self.tensor(head).is_none_or(|head| head.shape != own.shape));
+            draft.tensors.extend(own);
+            draft.header = Header::default();
+            self.mappings.extend_from_slice(&draft.mappings);
+        }
+        (self.draft, self.candidates) = (draft.map(Box::new), Some(candidates));
+    }
+
+    /// The file with the tensors of its draft: another, or itself.
+    pub fn draft(&self) -> &Gguf {
+        self.draft.as_deref().unwrap_or(self)
     }
 
     /// The metadata and the tensor index.
@@ -99,7 +122,7 @@ impl Gguf {
         &self.tensors
     }
 
-    /// Each shard's whole read-only mapping.
+    /// Each shard's whole read-only mapping, and then those of a draft file.
     pub fn mappings(&self) -> &[Bytes] {
         &self.mappings
     }
@@ -114,7 +137,8 @@ impl Gguf {
         self.shards.iter().map(|shard| shard.stamp.modified).max().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
-    /// A hash that survives restarts and renaming, and changes when the file is written again.
+    /// A hash that survives restarts and renaming, and changes when the file is written again, or its draft file
+    /// comes, goes or changes.
     ///
     /// Reading all weights would take too long, so it covers sizes, times of modification, the tensor index and
     /// samples of the weights. The samples tell fine-tunes apart where times are not kept.
@@ -125,19 +149,24 @@ impl Gguf {
         for tensor in self.tensors.values().step_by(self.tensors.len() / 32 * 2 + 1) {
             hasher.write(&tensor.data[..tensor.data.len().min(256)]);
         }
+        self.draft.iter().for_each(|draft| draft.identity().hash(&mut hasher));
         hasher.finish()
     }
 
     /// Fails if a shard was truncated or overwritten since it was opened. Reading such a file does not crash, but
     /// gives wrong weights: ask after each step, before its results are used. It costs one `fstat` a shard.
     pub fn intact(&self) -> Result<()> {
-        self.shards.iter().try_for_each(|shard| shard.intact())
+        self.shards.iter().try_for_each(|shard| shard.intact())?;
+        self.draft.as_ref().map_or(Ok(()), |draft| draft.intact())
     }
 
     /// Whether opening the path again would give the same. A file that was removed, or replaced by renaming, is no
     /// longer current but stays [intact](Self::intact).
     pub fn is_current(&self) -> bool {
-        !self.is_withdrawn() && self.shards.iter().all(|shard| shard.is_current())
+        !self.is_withdrawn()
+            && self.shards.iter().all(|shard| shard.is_current())
+            && self.draft.as_ref().is_none_or(|draft| draft.is_current())
+            && self.candidates.as_ref().is_none_or(|known| *known == candidates(self.path()))
     }
 
     /// Asks all who hold it to let go once their work is done. A deleted file keeps its room on the disk until then.

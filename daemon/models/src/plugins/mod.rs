@@ -6,7 +6,7 @@ use std::env::consts::{DLL_EXTENSION, DLL_PREFIX};
 use std::path::{Path, PathBuf};
 
 use hearth_plugin::abi::{Call, ModuleRef};
-use hearth_plugin::{Checkpoint, Dialect, Graph, Header, Import, Meta};
+use hearth_plugin::{Checkpoint, Dialect, Draft, Graph, Header, Import, Meta};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -81,6 +81,11 @@ impl Plugins {
     /// What a file's model computes.
     pub fn graph(&self, header: &Header) -> Result<Graph> {
         self.find(header)?.call(&Call::Graph(abridged(header)))
+    }
+
+    /// The draft in `file` for a model, if there is one.
+    pub fn draft(&self, header: &Header, file: &Header) -> Result<Option<Draft>> {
+        self.find(header)?.call(&Call::Draft { header: abridged(header), file: abridged(file) })
     }
 
     /// How a file's model converses.

@@ -16,6 +16,7 @@ pub use hub::Hub;
 use hub::{Remote, Repository};
 pub use wheel::Wheel;
 
+use crate::draft::kinship;
 use crate::gguf::{preview, split_name};
 use crate::import::{self, Conversion};
 use crate::spec::{Spec, gigabytes, is_companion};
@@ -91,7 +92,22 @@ pub fn pull(wanted: &str, options: &Pull, progress: &mut dyn FnMut(Progress)) ->
     let shards = models.values().nth(index).expect("one of the models was chosen");
     shards.iter().try_for_each(|shard| check_start(&repository, shard, options.plugins))?;
     download::all(&repository, shards, &folder, 0, progress)?;
-    Model::open(sizes[index].0, folder.join(shards[0].name()), options.plugins)
+    let open = || Model::open(sizes[index].0, folder.join(shards[0].name()), options.plugins);
+    let model = open()?;
+    let Some(draft) = draft_for(&model, &repository) else { return Ok(model) };
+    if let Err(error) = download::all(&repository, &[draft], &folder, 0, progress) {
+        progress(Progress::Note(&format!("the model works without its draft file, but more slowly: {error}")));
+    }
+    open()
+}
+
+/// The repository's draft file for a model that has no draft yet: the smallest in 8 bits, or else of all.
+fn draft_for<'r>(model: &Model, repository: &'r Repository) -> Option<&'r Remote> {
+    let fits = |(name, shards): (&str, Option<_>)| {
+        is_companion(name) && shards.is_none() && kinship(name, &model.name).is_some()
+    };
+    let files = repository.files.iter().filter(|file| split_name(file.name()).is_some_and(fits));
+    files.min_by_key(|file| (!file.name().contains("Q8_0"), file.size)).filter(|_| model.graph.draft.is_none())
 }
 
 /// Refuses an unknown architecture or quant type before a long download rather than after it. What cannot be told from

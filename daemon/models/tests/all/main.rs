@@ -1,5 +1,6 @@
 //! The crate's tests, as one executable.
 
+mod drafts;
 mod gguf;
 mod hub;
 mod import;
