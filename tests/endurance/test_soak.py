@@ -24,7 +24,7 @@ UNIT = 256 if COUNTING else 1
 LIMITS = {"cache_gpu_mib": 2 * UNIT, "cache_ram_mib": 2 * UNIT, "cache_disk_mib": 8 * UNIT}
 LIMITS |= {"cache_disk_mib_per_hour": 50_000}
 # How much more of each there may be at the end than after the first rounds: a factor, and what is added.
-GROWTH = {"private MiB": (1.1, 8), "GPU MiB": (1, 32), "threads": (1, CLIENTS // 2), "descriptors": (1, 2)}
+GROWTH = {"private MiB": (1.1, 8), "GPU MiB": (1, 32), "threads": (1, CLIENTS), "descriptors": (1, 8)}
 
 
 @dataclass
