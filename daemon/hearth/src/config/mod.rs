@@ -142,7 +142,12 @@ fn explain(error: &toml::de::Error, text: &str) -> String {
         let types = [("a nonzero usize", "a whole number above 0"), ("usize", "a whole number"), ("f64", "a number")];
         let reword =
             |message: String, (rust, plain)| message.replace(&format!("expected {rust}"), &format!("expected {plain}"));
-        return format!("{number}: {key}{}", types.into_iter().fold(error.message().into(), reword));
+        // Text that was pasted from a web page has spaces that look right and are not.
+        let odd =
+            text.lines().nth(number - 1).and_then(|line| line.chars().find(|c| c.is_whitespace() && !c.is_ascii()));
+        let hint = odd.map(|odd| format!("; the line has U+{:04X}, which is no plain space", u32::from(odd)));
+        let cause = types.into_iter().fold(error.message().into(), reword);
+        return format!("{number}: {key}{cause}{}", hint.unwrap_or_default());
     };
     let nearest = quoted.map(|known| (strsim::jaro_winkler(key, known), known)).max_by(|a, b| a.0.total_cmp(&b.0));
     let advice = match nearest {

@@ -92,6 +92,7 @@ fn errors_give_the_line_and_the_remedy() {
         ("[gpu]\nthreads = 2", "h.toml:2: unknown key `threads`; it belongs above the first [table]"),
         ("[models.name-3.1]", "h.toml:1: unknown key `1`; a name with a dot in it needs quotes"),
         ("zzz = 1", "h.toml:1: unknown key `zzz`; `hearth config default` lists the keys"),
+        ("#\nlisten =\u{a0} 'off'", "; the line has U+00A0, which is no plain space"),
         ("threads = 0", "h.toml:1: threads: invalid value: integer `0`"),
         ("vram_mib = '7'", "h.toml:1: vram_mib: invalid type: string \"7\", expected a whole number"),
         ("#\ntop_p = 1.5", "h.toml:2: top_p: 1.5 is not between 0 and 1"),
