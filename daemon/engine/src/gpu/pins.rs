@@ -197,6 +197,21 @@ mod tests {
     }
 
     #[test]
+    fn all_files_share_one_limit_and_unused_pins_yield() {
+        let (device, mut pinned, limit) = (device(), Pinned::default(), 600_000);
+        let files = [0; 3].map(|_| Gguf::open(hearth_reference::path("qwen35moe")).unwrap());
+        let mut load = |index: usize| {
+            let pins = pinned.of(&device, &files[index], &[&files[index].mappings()[0][..400_000]], limit);
+            assert!(pinned.planned() <= limit);
+            pins
+        };
+        let (first, second) = (load(0), load(1));
+        assert!(first.planned >= 400_000 && (150_000..200_000).contains(&second.planned));
+        drop(first);
+        assert!(load(2).planned > 350_000);
+    }
+
+    #[test]
     fn pins_stay_within_their_limit_and_are_shared_among_the_layers() {
         let device = device();
         let file = [Bytes::from_owner(memmap2::MmapMut::map_anon(1 << 20).unwrap())];

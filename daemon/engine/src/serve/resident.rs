@@ -19,6 +19,8 @@ use crate::state::{Kind, PAGE};
 const SNAPSHOT_SPACING: usize = 2048;
 /// Idle state leaves the card until a pass of this many tokens fits.
 const DECENT_PASS: usize = 512;
+/// Running sequences are parked until one of this many does. A load leaves room for it beside any one sequence.
+const LEAST_PASS: usize = 96;
 
 pub struct Resident {
     pub model: Arc<Model>,
@@ -125,9 +127,18 @@ impl Resident {
     ) -> Result<(), EngineError> {
         let vocabulary = self.runner.vocabulary();
         let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
-        let pass = demands.iter().map(|demand| demand.tokens).max().unwrap_or(0).min(DECENT_PASS);
-        while pass > FEW && self.runner.max_tokens() < pass && cache.make_room() {}
-        let mut shares = self.schedule.plan(&demands, || self.runner.max_tokens(), rivals);
+        let (longest, mut starved) = (demands.iter().map(|demand| demand.tokens).max().unwrap_or(0), false);
+        let room = || loop {
+            let most = self.runner.max_tokens();
+            if most >= longest.min(DECENT_PASS) || !cache.make_room() {
+                starved = most < longest.min(LEAST_PASS);
+                break most;
+            }
+        };
+        let mut shares = self.schedule.plan(&demands, room, rivals);
+        if starved && self.park(cache, counters) {
+            return Ok(());
+        }
         let sure: usize = shares.iter().sum();
         let (made, making) = if draft && (1..FEW).contains(&sure) && self.runner.can_guess() {
             self.add_guesses(&mut shares, sure).map_err(|error| failure(error, sure))?
@@ -269,14 +280,8 @@ impl Resident {
                 match cache.alloc(&mut self.runner, Kind::Page) {
                     Ok(page) => self.sequences[index].pages.push(Arc::new(page)),
                     Err(error) => {
-                        let youngest = self.sequences.iter().rposition(|it| it.block.is_some() || !it.pages.is_empty());
-                        match youngest.filter(|&youngest| self.holders().any(|other| other != youngest)) {
-                            Some(youngest) if matches!(error, Error::Full) => {
-                                self.shelve(youngest, cache);
-                                self.full = true;
-                                counters.parked += 1;
-                            }
-                            _ => self.fail(index, error)?,
+                        if !(matches!(error, Error::Full) && self.park(cache, counters)) {
+                            self.fail(index, error)?;
                         }
                         return Ok(false);
                     }
@@ -284,6 +289,18 @@ impl Resident {
             }
         }
         Ok(true)
+    }
+
+    /// Takes the youngest sequence off the card, unless none would be left to run.
+    fn park(&mut self, cache: &mut Cache, counters: &mut Counters) -> bool {
+        let youngest = self.sequences.iter().rposition(|it| it.block.is_some() || !it.pages.is_empty());
+        let Some(youngest) = youngest.filter(|&youngest| self.holders().any(|other| other != youngest)) else {
+            return false;
+        };
+        self.shelve(youngest, cache);
+        self.full = true;
+        counters.parked += 1;
+        true
     }
 
     /// After a step that read some of a prompt, shares its pages, and takes a snapshot where one is due.

@@ -264,13 +264,21 @@ fn a_withdrawn_model_goes_once_its_requests_have_ended() {
 }
 
 #[test]
-fn idle_state_leaves_room_for_passes() {
-    let bench = Bench::new(40);
+fn neither_idle_nor_running_state_starves_the_reading_of_room() {
+    let mut bench = Bench::new(40);
     let model = bench.model("dense");
     (0..20).for_each(|seed| _ = bench.cached(&model, &text(seed, 600)));
     let steps = bench.engine.status().counters.steps;
     bench.cached(&model, &text(20, 2000));
     assert!(bench.engine.status().counters.steps - steps < 20);
+
+    // Each takes a block and soon a page, which leaves none.
+    bench.set(|it| it.parallel = 20);
+    let (gate, steps) = (bench.gate(&model, 1), bench.engine.status().counters.steps);
+    let asked = Vec::from_iter((30..50).map(|seed| bench.ask(&model, &text(seed, 250), 1)));
+    gate.release().done();
+    asked.into_iter().for_each(|asked| _ = asked.done());
+    assert!(bench.engine.status().counters.steps - steps < 100, "{:?}", bench.engine.status());
 }
 
 #[test]
