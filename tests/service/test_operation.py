@@ -160,6 +160,17 @@ def test_a_required_gpu_is_not_replaced_by_the_cpu(serve: Serve, actor: Path) ->
     assert ask(daemon.tcp) == GREETING and daemon.tcp.call("/health") == {"status": "ok"}
 
 
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine without NVIDIA's driver")
+def test_each_load_looks_for_a_driver_that_came_late(serve: Serve, actor: Path, tmp_path: Path) -> None:
+    daemon = serve({"actor": actor, "second": actor, "third": actor}, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert ask(daemon.tcp) == GREETING and "NVIDIA" not in daemon.log
+    driver = b"int cuInit(unsigned flags) { return 100; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so"], input=driver, check=True)
+    assert ask(daemon.tcp, model="second") == ask(daemon.tcp, model="third") == GREETING
+    assert daemon.log.count("NVIDIA's driver offers no card: ") == 2
+    assert not any(model["on_card"] for model in daemon.unix.call("/status")["models"])
+
+
 def test_the_journal_gets_fields(serve: Serve, actor: Path) -> None:
     if subprocess.run("unshare -rm mount -t tmpfs none /run", shell=True, capture_output=True).returncode:
         pytest.skip("needs a mount namespace, as the journal's path is fixed")
