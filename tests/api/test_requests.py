@@ -107,6 +107,21 @@ def test_responses_items_join_into_turns(client: Client) -> None:
     assert "call_1" not in json.dumps(view) and "rs_1" not in json.dumps(view)
 
 
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("lark", 'start: "only " WORD\nWORD: "this"'), ("regex", "only this")]
+)
+def test_a_custom_tool_is_held_to_its_grammar(client: Client, syntax: str, definition: str) -> None:
+    form = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tools = [{"type": "custom", "name": "apply_patch", "format": form}]
+    reply = client.call(RESPONSES, request(RESPONSES, "patch", tools=tools, max_output_tokens=200))
+    assert reply["output"][0]["input"] == "only this"
+
+
+def test_a_schema_that_nothing_fits_is_refused_before_the_stream(client: Client) -> None:
+    form = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}
+    assert "Unsatisfiable" in refusal(client, CHAT, request(CHAT, "greet", response_format=form, stream=True))
+
+
 def test_ollama_results_are_tied_to_calls_by_name(client: Client) -> None:
     calls = [{"function": {"name": name, "arguments": {}}} for name in "aba"]
     results = [{"role": "tool", "tool_name": name, "content": "Done"} for name in "aba"]

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jsonschema
 from measure import post
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -59,9 +58,10 @@ class Client:
         for line in self.open("/v1/chat/completions", body)[1]:
             chunk = json.loads(line[5:]) if line.startswith(b"data: {") else {}
             tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
-            if piece := "".join(choice["delta"].get("content") or "" for choice in chunk.get("choices", [])):
-                text += piece
-                times.append(time.perf_counter())
+            for delta in (choice["delta"] for choice in chunk.get("choices", [])):
+                if delta.get("content") or delta.get("tool_calls"):
+                    text += delta.get("content") or ""
+                    times.append(time.perf_counter())
         return text, (tokens - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
 
 
@@ -100,13 +100,27 @@ def grammar(client: Client, runs: int) -> None:
     """The same prompt with and without a schema, in turns, so that both meet the same conditions."""
     prompt = "List twenty people as a JSON array, each with a name, an age and a sentence on their job."
     person = record(name={"type": "string"}, age={"type": "integer"}, job={"type": "string"})
-    schemas = [None, {"type": "array", "items": person, "minItems": 20}]
-    rates = [[client.chat(prompt, s, max_tokens=96, seed=run)[1] for s in schemas] for run in range(runs + 1)]
-    free, bound = (statistics.median(column) for column in zip(*rates[1:], strict=True))
-    print(f"{free:.1f} tokens/s free, {bound:.1f} with a schema: it costs {1 - bound / free:.1%}")
+    # The lower bound keeps any model within the string, where each character makes a new state of the grammar.
+    essay = record(text={"type": "string", "minLength": 2000, "maxLength": 4000})
+    tools = [{"type": "function", "function": {"name": "save", "parameters": essay, "strict": True}}]
+    cases: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
+        "free": (None, {"ignore_eos": True}),
+        "a schema": ({"type": "array", "items": person, "minItems": 20}, {}),
+        "a bounded string": (essay, {}),
+        "a bounded string in a call": (None, {"tools": tools, "tool_choice": "required"}),
+    }
+    rates = [
+        [client.chat(prompt, schema, max_tokens=128, seed=run, **options)[1] for schema, options in cases.values()]
+        for run in range(runs + 1)
+    ]
+    medians = [statistics.median(column) for column in zip(*rates[1:], strict=True)]
+    for name, rate in zip(cases, medians, strict=True):
+        print(f"{name}: {rate:.1f} tokens/s, {1 - rate / medians[0]:.1%} lost")
 
 
 def validity(client: Client, runs: int) -> None:
+    import jsonschema  # The other measures need nothing that Python lacks.
+
     def fits(seed: int) -> bool:
         prompt, schema = TASKS[seed % len(TASKS)]
         answer, _ = client.chat(prompt, schema, max_tokens=256, temperature=1.0, top_k=0, top_p=1.0, seed=seed)

@@ -226,6 +226,7 @@ impl From<Definition> for Tool {
             parameters: tool.parameters,
             strict: tool.strict == Some(true),
             deferred: tool.defer_loading == Some(true),
+            grammar: None,
         }
     }
 }

@@ -20,6 +20,7 @@ mod schema;
 mod service;
 mod settings;
 mod shelf;
+mod stack;
 mod text;
 mod tokenizer;
 
@@ -27,7 +28,7 @@ pub use error::{Error, Result};
 pub use event::{Event, Finish, Logprobs, Piece, Usage};
 pub use hearth_plugin::Sampling;
 pub use info::{ModelDetails, ModelInfo};
-pub use request::{Call, Chat, Format, Input, Message, Request, Role, Thinking, Tool, ToolChoice};
+pub use request::{Call, Chat, Format, Grammar, Input, Message, Request, Role, Thinking, Tool, ToolChoice};
 pub use service::{Reply, Service};
 pub use settings::{ModelSettings, Settings};
 

@@ -156,12 +156,11 @@ impl Preparer<'_> {
         let none = asked.budget == Some(0) || asked.effort.as_deref() == Some("none");
         let thinking = if none { Some(false) } else { asked.enabled.or(switched(&chat.template_kwargs)) };
         let thinking = thinking.or(settings.thinking).or(switched(&settings.template_kwargs));
-        if let Some(effort) = asked.effort.as_deref().filter(|_| !none) {
-            variables.entry("reasoning_effort").or_insert(effort.into());
-        }
+        // Some templates think at any effort, whatever their switch says.
+        let effort = asked.effort.clone().filter(|_| thinking != Some(false));
         let preserve = variables.get("preserve_thinking").and_then(|flag| flag.as_bool());
         let preserve_thinking = markers.is_some() && preserve.unwrap_or(settings.preserve_thinking);
-        Options { thinking, preserve_thinking, variables }
+        Options { thinking, effort, preserve_thinking, variables }
     }
 
     /// The most tokens of thinking in a reply of `max_tokens`.

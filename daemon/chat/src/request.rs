@@ -132,6 +132,17 @@ pub struct Tool {
     pub strict: bool,
     /// Keeps it out of the prompt's head: it is shown where a message refers to it.
     pub deferred: bool,
+    /// The form of the string that is its one argument. It is enforced where it can be.
+    pub grammar: Option<Grammar>,
+}
+
+/// A description of some texts.
+#[derive(Clone, Debug)]
+pub enum Grammar {
+    /// In Lark's syntax.
+    Lark(String),
+    /// A regular expression that must match the whole.
+    Regex(String),
 }
 
 /// Whether the model may or must call tools.

@@ -35,8 +35,9 @@ impl Types {
         for _ in 0..VISITS {
             let Some(schema) = open.pop() else { break };
             let list = |keyword| schema[keyword].as_array().into_iter().flatten();
-            types.extend(list("type").chain([&schema["type"]]).filter_map(Value::as_str));
-            types.extend(list("enum").chain(schema.get("const")).map(type_name));
+            let choices = Vec::from_iter(list("enum").chain(schema.get("const")).map(type_name));
+            let named = list("type").chain([&schema["type"]]).filter_map(Value::as_str);
+            types.extend(if choices.is_empty() { named.collect() } else { choices });
             open.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(list));
             open.extend(target(root, schema));
         }

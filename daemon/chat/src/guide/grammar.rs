@@ -6,8 +6,6 @@ use hearth_plugin::{CallForm, Calls, Thinking};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::lexicon::Lexicon;
-use super::relax::{DEFINITIONS, Relaxer};
 use crate::schema::Types;
 use crate::tokenizer::Tokenizer;
 use crate::{Error, Result, Tool};
@@ -16,6 +14,8 @@ use crate::{Error, Result, Tool};
 const SPACE: &str = r" |\n[ \t]{0,24}";
 /// Any text, as a regular expression.
 const ANY: &str = "(?s:.*)";
+/// The lexeme of any bytes. llguidance sees at once that nothing lies outside it, while for `ANY` it has to search.
+const ALL: &str = r"ALL: ~/[^\s\S]/";
 /// The most bytes in a grammar's text.
 const LARGEST: usize = 2 << 20;
 /// Parametric rules have this many bits, one for each argument that has been written.
@@ -40,28 +40,8 @@ pub struct Shape<'a> {
 }
 
 impl Shape<'_> {
-    /// Compiles the grammar, relaxing the schemas that are not strict as far as need be.
-    pub fn compile(mut self, lexicon: &Lexicon, tokenizer: &Tokenizer) -> Result<llguidance::Matcher> {
-        if let Ok(matcher) = lexicon.compile(self.write(tokenizer)?) {
-            return Ok(matcher);
-        }
-        let refuse = |what: &str, fault| Error::Invalid(format!("the schema of {what} cannot be enforced: {fault}"));
-        let mut relaxer = Relaxer::new(lexicon);
-        if let Some((schema, strict)) = &mut self.json {
-            relaxer.relax(schema, *strict).map_err(|fault| refuse("the response format", fault))?;
-        }
-        for tool in &mut self.tools {
-            tool.parameters = tool.schema().into_owned();
-            match relaxer.relax(&mut tool.parameters, tool.strict) {
-                Err(fault) if tool.strict => return Err(refuse(&format!("the tool {:?}", tool.name), fault)),
-                Err(_) => tool.parameters = json!({"type": "object"}),
-                Ok(()) => {}
-            }
-        }
-        lexicon.compile(self.write(tokenizer)?).map_err(|fault| refuse("the reply", fault))
-    }
-
-    fn write(&self, tokenizer: &Tokenizer) -> Result<String> {
+    /// The text of the grammar.
+    pub fn write(&self, tokenizer: &Tokenizer) -> Result<String> {
         let mut grammar = Grammar { tokenizer, rules: Vec::new(), bytes: 0 };
         let mut answers = Vec::new();
         let json = self.json.clone().map(|(schema, strict)| grammar.rule(json_rule(schema, strict)));
@@ -75,7 +55,7 @@ impl Shape<'_> {
             format!("({} GAP? {} GAP?)?", grammar.marker(open.trim()), grammar.marker(close.trim()))
         });
         let (answers, rules) = (answers.join(" | "), grammar.rules.join("\n"));
-        Ok(format!("start: GAP? {thinking} ({answers})\nGAP: /[ \\n]{{1,2}}/\n{rules}\n"))
+        Ok(format!("start: GAP? {thinking} ({answers})\nGAP: /[ \\n]{{1,2}}/\n{ALL}\n{rules}\n"))
     }
 }
 
@@ -235,7 +215,7 @@ impl Grammar<'_> {
     }
 
     fn argument(&mut self, tool: &Tool, root: &Value, key: &str, spelling: &Spelling) -> Result<String> {
-        let (types, mut schema) = (Types::of(root, key), root["properties"].get(key).cloned().unwrap_or(json!({})));
+        let types = Types::of(root, key);
         let head = |close: &str| format!("{}{key}{close}", spelling.key_open);
         let mut forms = Vec::new();
         let bare = spelling.text.filter(|_| types.has("string"));
@@ -245,20 +225,22 @@ impl Grammar<'_> {
             forms.push(format!("{head} {text}"));
         }
         if bare.is_none() || !types.only_string() {
-            if let Value::Object(keywords) = &mut schema {
-                keywords.extend(DEFINITIONS.iter().filter_map(|&key| Some((key.into(), root.get(key)?.clone()))));
+            let mut schema = json!({"allOf": [root["properties"].get(key).unwrap_or(&json!({}))]});
+            if relocate(&mut schema) {
+                let mut root = root.clone();
+                relocate(&mut root);
+                root.as_object_mut().map(|keywords| keywords.shift_remove("$id"));
+                schema["$defs"] = json!({"root": root});
             }
             // In quotes, a string would be read with them.
             if bare.is_some() {
-                let others = json!({"type": ["null", "boolean", "number", "array", "object"]});
-                let definitions = DEFINITIONS.map(|key| root.get(key).cloned().unwrap_or(json!({})));
-                schema = json!({"allOf": [schema, others], "$defs": definitions[0], "definitions": definitions[1]});
+                schema["type"] = json!(["null", "boolean", "number", "array", "object"]);
             }
             let value = self.rule(json_rule(schema, tool.strict));
             let head = self.marker(&head(spelling.json[0]));
             forms.push(format!("{head} {value} {}", self.marker(spelling.json[1])));
         }
-        // Each argument gets a copy of the definitions, so this can grow faster than the request.
+        // Each argument with a reference gets a copy of the schema, so this can grow faster than the request.
         self.check_size()?;
         Ok(self.rule(forms.join(" | ")))
     }
@@ -276,25 +258,49 @@ impl Grammar<'_> {
                 return Err(unenforceable(tool, &format!("the keyword {keyword:?} at #/properties/{key}")));
             }
             limits.extend(schema["pattern"].as_str().map(whole_match));
-            let [least, most] = ["minLength", "maxLength"].map(|keyword| schema[keyword].as_u64());
-            let most = most.map(|most| most.to_string()).unwrap_or_default();
-            limits.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
         }
+        let [least, most] = ["minLength", "maxLength"].map(|keyword| schema[keyword].as_u64().filter(|_| tool.strict));
+        let most = most.map(|most| most.min(u32::MAX.into()).to_string()).unwrap_or_default();
+        limits.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
         // The lexeme takes in the marker's leading text, or it would swallow that as part of the value.
         let (lead, special) = self.tokenizer.split(close.as_bytes()).next().unwrap_or_default();
-        limits.push(format!("/{ANY}/"));
-        limits.extend(special.is_none().then(|| format!("~(/{ANY}/ {} /{ANY}/)", literal(close.trim_end()))));
+        limits.extend(special.is_none().then(|| format!("~(ALL {} ALL)", literal(close.trim_end()))));
         let text = self.named("TEXT", "", format!("({}) {}", limits.join(" & "), literal(&close[lead.clone()])));
         Ok(format!("{text} {}", self.marker(&close[lead.end..])))
     }
 }
 
+/// Points a schema's references into a copy of its root at `#/$defs/root`, and says whether it has any.
+fn relocate(schema: &mut Value) -> bool {
+    let relocate_field = |(keyword, value): (&String, &mut Value)| match (keyword.as_str(), value) {
+        ("$ref", Value::String(target)) => {
+            if target == "#" || target.starts_with("#/") {
+                target.insert_str(1, "/$defs/root");
+            }
+            true
+        }
+        (_, value) => relocate(value),
+    };
+    match schema {
+        Value::Array(items) => items.iter_mut().fold(false, |any, item| relocate(item) | any),
+        Value::Object(fields) => fields.iter_mut().fold(false, |any, field| relocate_field(field) | any),
+        _ => false,
+    }
+}
+
 /// A schema's pattern may match anywhere in a string, and a lexeme's must match all of it.
 fn whole_match(pattern: &str) -> String {
-    let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
-    let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-    let (pattern, after) = anchored.map_or((pattern, ANY), |rest| (rest, ""));
-    format!("/{before}(?:{}){after}/", regex_to_lark(pattern, "dw"))
+    let (inside, anchors) = unanchored(pattern);
+    let [before, after] = anchors.map(|anchored| if anchored { "" } else { "ALL" });
+    format!("({before} /(?:{})/ {after})", regex_to_lark(inside, "dw"))
+}
+
+/// A pattern without its `^` and `$`, and whether it had each.
+pub fn unanchored(pattern: &str) -> (&str, [bool; 2]) {
+    let start = pattern.strip_prefix('^');
+    let rest = start.unwrap_or(pattern);
+    let end = rest.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+    (end.unwrap_or(rest), [start.is_some(), end.is_some()])
 }
 
 fn literal(text: &str) -> String {

@@ -1,9 +1,14 @@
 //! Steers a reply token by token: ends its thinking when the budget is spent, and holds its answer to a grammar.
 
 mod ahead;
+mod compile;
+mod dead_ends;
 mod grammar;
+mod lark;
 mod lexicon;
+mod matcher;
 mod relax;
+mod shortcut;
 mod steer;
 
 use std::sync::Arc;
@@ -13,6 +18,7 @@ use hearth_plugin::Calls;
 use serde_json::json;
 
 use self::ahead::Ahead;
+use self::compile::Compiler;
 use self::grammar::Shape;
 pub use self::lexicon::Lexicon;
 use self::steer::{Grammar, Guide};
@@ -38,10 +44,16 @@ pub fn constraint(codec: &Arc<Codec>, rules: &Rules) -> Result<Option<Box<dyn Co
     let lazy = lazy == Some(true);
     let opens = thinking.filter(|_| start == Start::Open && budget > 0 && !lazy);
     let header = thinking.and_then(|thinking| thinking.headers.first()).map_or("", String::as_str);
-    let compile = |shape| Shape { thinking: opens, header, ..shape }.compile(codec.lexicon()?, &codec.tokenizer);
+    let compile = |shape| {
+        Compiler { lexicon: codec.lexicon()?, tokenizer: &codec.tokenizer }.compile(Shape {
+            thinking: opens,
+            header,
+            ..shape
+        })
+    };
     let mut matcher = shape.map(compile).transpose()?;
     if let (Some(matcher), Some(prefill), false) = (&mut matcher, &chat.prefill, lazy) {
-        let fits = matcher.consume_tokens(&codec.lexicon()?.spell(prefill.as_bytes()));
+        let fits = matcher.consume(&codec.lexicon()?.spell(prefill.as_bytes()));
         fits.map_err(|_| Error::Invalid("the prefill does not fit the form that the answer must have".into()))?;
     }
     if matcher.is_none() && thinking.is_none() {
@@ -72,7 +84,7 @@ fn shape<'a>(&Rules { chat, calls, format, .. }: &Rules<'a>) -> Result<Option<(S
     let choice = &chat.tool_choice;
     let forced = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
     let free = json.is_none() && !forced;
-    if free && (*choice == ToolChoice::None || !chat.tools.iter().any(|tool| tool.strict)) {
+    if free && (*choice == ToolChoice::None || !chat.tools.iter().any(|tool| tool.strict || tool.grammar.is_some())) {
         return Ok(None);
     }
     let mut tools = chat.tools.clone();

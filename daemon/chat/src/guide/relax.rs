@@ -3,12 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::grammar::json_rule;
-use super::lexicon::Lexicon;
+use super::lexicon::{Lexicon, UNSATISFIABLE};
 
 /// The most bytes of schema that one request may try, with each trial counted as 4 KiB more than it is.
 const TRIALS: usize = 16 << 20;
 /// Keywords that hold the definitions which references point to.
-pub const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// Tries the parts of schemas one by one.
 pub struct Relaxer<'a> {
@@ -28,7 +28,7 @@ impl<'a> Relaxer<'a> {
     pub fn relax(&mut self, schema: &mut Value, strict: bool) -> Result<(), String> {
         self.strict = strict;
         self.stubs.clear();
-        if self.fault(schema).is_none() {
+        if self.fault(schema, strict).is_none() {
             return Ok(());
         }
         let stub =
@@ -37,12 +37,12 @@ impl<'a> Relaxer<'a> {
         self.stubs = stubs.collect();
         self.visit(schema, "#")?;
         self.stubs.clear();
-        self.fault(schema).map_or(Ok(()), Err)
+        self.fault(schema, strict).map_or(Ok(()), Err)
     }
 
     fn visit(&mut self, schema: &mut Value, path: &str) -> Result<(), String> {
         let defines = DEFINITIONS.iter().any(|key| schema.get(key).is_some());
-        if !defines && self.fault(schema).is_none() {
+        if !defines && self.unsupported(schema).is_none() {
             return Ok(());
         }
         let Value::Object(keywords) = schema else { return Err(format!("{path} is not a schema")) };
@@ -62,7 +62,7 @@ impl<'a> Relaxer<'a> {
         // The subschemas are sound now, so the keywords are put back one at a time.
         for (keyword, value) in std::mem::take(keywords) {
             schema[&keyword] = value;
-            let Some(fault) = self.fault(schema) else { continue };
+            let Some(fault) = self.unsupported(schema) else { continue };
             if self.trials > TRIALS {
                 return Err("it is too large, and parts of it are not supported".into());
             }
@@ -74,7 +74,13 @@ impl<'a> Relaxer<'a> {
         Ok(())
     }
 
-    fn fault(&mut self, schema: &Value) -> Option<String> {
+    /// A part that nothing fits, such as `false`, can be meant. If the whole is such, relaxing would only hide it.
+    fn unsupported(&mut self, schema: &Value) -> Option<String> {
+        self.fault(schema, self.strict).filter(|fault| !is_unsatisfiable(fault))
+    }
+
+    /// Why a schema does not compile.
+    pub fn fault(&mut self, schema: &Value, strict: bool) -> Option<String> {
         if self.trials > TRIALS {
             return Some("it is too large to check".into());
         }
@@ -82,9 +88,13 @@ impl<'a> Relaxer<'a> {
         if let Value::Object(keywords) = &mut schema {
             keywords.extend(self.stubs.clone());
         }
-        let grammar = format!("start: {}", json_rule(schema, self.strict));
+        let grammar = format!("start: {}", json_rule(schema, strict));
         self.trials += grammar.len() + 4096;
         let fault = self.lexicon.compile(grammar).err()?;
         Some(fault.split_once("JSON schema: ").map_or(&*fault, |(_, cause)| cause).into())
     }
+}
+
+pub fn is_unsatisfiable(fault: &str) -> bool {
+    fault.starts_with(UNSATISFIABLE)
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use hearth_engine::Constraint;
 use hearth_plugin::CallForm;
-use llguidance::Matcher;
 
 use super::Rules;
 use super::lexicon::brief;
+use super::matcher::Matcher;
 use crate::ToolChoice;
 use crate::codec::Codec;
 use crate::prompt::Start;
@@ -112,7 +112,7 @@ impl Guide {
         for (id, _, bytes) in codec.tokenizer.vocabulary.iter() {
             let Some(answer) = bytes.strip_prefix(&close[begun..]) else { continue };
             let tokens = self.spell_answer(answer);
-            let fitting = self.bound().and_then(|matcher| matcher.validate_tokens(&tokens).ok());
+            let fitting = self.bound().and_then(|matcher| matcher.current.validate_tokens(&tokens).ok());
             barred.extend((fitting != Some(tokens.len())).then_some(id));
         }
         barred
@@ -124,7 +124,7 @@ impl Guide {
 
     fn consume(&mut self, tokens: impl FnOnce(&Self) -> Vec<u32>) -> Result<(), String> {
         let tokens = if self.bound().is_some() { tokens(self) } else { Vec::new() };
-        self.bound().map_or(Ok(()), |matcher| matcher.consume_tokens(&tokens).map_err(brief))
+        self.bound().map_or(Ok(()), |matcher| matcher.consume(&tokens))
     }
 }
 
@@ -138,7 +138,7 @@ impl Constraint for Guide {
             (None, None) => return Ok(None),
             (None, Some(_)) if thinking => (u32::MAX, self.barred_in_thinking()),
             (None, Some(matcher)) => {
-                self.mask = matcher.compute_mask_or_eos().map_err(brief)?.as_slice().into();
+                self.mask = matcher.current.compute_mask_or_eos().map_err(brief)?.as_slice().into();
                 return Ok(Some(&self.mask));
             }
         };
@@ -159,9 +159,8 @@ impl Constraint for Guide {
                 .unwrap_or_default()
                 .into();
         }
-        // Asking moves a matcher past the forced bytes, and then it has no mask for a special token among them.
-        let bytes = self.bound().map(|matcher| matcher.clone().compute_ff_bytes()).unwrap_or_default();
-        // The text ends at such a token, which is marked with a byte that UTF-8 lacks.
+        let bytes = self.bound().map(Matcher::forced).unwrap_or_default();
+        // The text ends at a special token, which is marked with a byte that UTF-8 lacks.
         let Some(text) = bytes[..bytes.len().min(MOST_FORCED)].utf8_chunks().next() else { return Vec::new() };
         self.codec.tokenizer.encode_with(text.valid(), false, |plain| plain.into()).unwrap_or_default()
     }

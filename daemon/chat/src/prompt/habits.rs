@@ -4,6 +4,9 @@ use serde_json::{Value, json};
 
 use crate::tokenizer::Tokenizer;
 
+/// The efforts of thinking that the protocols know, in order.
+const EFFORTS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
+
 /// What a template does by itself. [`super::history`] makes up for the rest.
 #[derive(Debug, Default)]
 pub struct Habits {
@@ -27,6 +30,8 @@ pub struct Habits {
     pub preamble: bool,
     /// It shows earlier reasoning too, if asked to.
     pub earlier_thinking: bool,
+    /// The `reasoning_effort`s that it does not refuse.
+    efforts: Vec<&'static str>,
     /// The special tokens with which turns begin.
     pub openers: Vec<u32>,
 }
@@ -63,7 +68,12 @@ impl Habits {
             let specials: Vec<u32> = tokenizer.split(between.as_bytes()).filter_map(|(_, special)| special).collect();
             specials.iter().find(|id| !tokenizer.stops.contains(id)).or(specials.last()).copied()
         };
+        let takes = |effort: &&str| {
+            render(json!({"messages": [user], "enable_thinking": true, "thinking": true, "reasoning_effort": effort}))
+                .is_some()
+        };
         Self {
+            efforts: EFFORTS.into_iter().filter(takes).collect(),
             system: shows(json!({"messages": [system, user]}), &["q1"]),
             late_system: shows(json!({"messages": [user, answer, system, next]}), &["q4", "q1", "q3"]),
             repeats: shows(json!({"messages": [user, next]}), &["q2", "q3"]),
@@ -79,5 +89,12 @@ impl Habits {
             ),
             openers: [("q2", "q4"), ("q4", "q3")].into_iter().filter_map(opener).collect(),
         }
+    }
+
+    /// The effort that was asked for, or else the next higher one that the template takes, or its highest.
+    pub fn effort(&self, asked: &str) -> Option<&str> {
+        let mut higher = EFFORTS.into_iter().skip_while(|&effort| effort != asked).peekable();
+        higher.peek()?;
+        higher.find(|effort| self.efforts.contains(effort)).or(self.efforts.last().copied())
     }
 }

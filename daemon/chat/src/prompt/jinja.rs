@@ -1,25 +1,31 @@
 //! Runs a chat template as transformers does, within limits, since it comes from a downloaded file.
 
 use std::error::Error as _;
-use std::sync::LazyLock;
-use std::thread;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, State, Value};
-use regex_automata::meta::Regex;
 use serde_json::Map;
 
+use super::adapt::adapt;
+use super::fuel::{self, DEPTH, failure};
+use crate::stack::roomy;
 use crate::{Error, Result};
 
-/// The work that one rendering may do. A unit pays for an instruction or for 64 bytes made, so this bounds time
-/// (a fraction of a second), memory and output together.
-pub const FUEL: u64 = 8_000_000;
-/// The deepest nesting of calls, and of the data that is stored or written as JSON.
-const DEPTH: usize = 160;
 /// Several times the size of any published template.
 const LONGEST_SOURCE: usize = 128 << 10;
-const STACK: usize = 256 << 20;
+/// A prompt may have this many bytes, and `GROWTH` for each of its variables'. Tokenizing it is not paid with fuel.
+const SLACK: usize = 1 << 20;
+const GROWTH: usize = 16;
+/// The most bytes of a template's own message that reach the client.
+const LONGEST_MESSAGE: usize = 1 << 20;
+const WHAT: &str = "chat template";
+
+/// The work that rendering this many messages may do. A unit pays for an instruction or for 64 bytes made, so this
+/// bounds time and memory together. Some templates search all the messages at each of them.
+pub fn fuel_for(messages: usize) -> u64 {
+    (8 * (messages as u64).pow(2)).clamp(8_000_000, 64_000_000)
+}
 
 /// A compiled template.
 pub struct Template(Environment<'static>);
@@ -31,89 +37,59 @@ impl Template {
             return Err(Error::Model(format!("the model's chat template has over {LONGEST_SOURCE} bytes")));
         }
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?;
+        environment.set_syntax(syntax.clone());
+        environment.remove_global("debug");
         environment.set_debug(false);
         environment.set_recursion_limit(DEPTH);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(fuel::method);
         environment.add_filter("tojson", tojson);
         // As in Python: `None` cannot be iterated, and strings and dictionaries are sequences.
         let iterable = |value: &Value| !value.is_none() && value.try_iter().is_ok();
         environment.add_test("iterable", iterable);
         environment.add_test("sequence", iterable);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
-        environment.add_function("strftime_now", |format: &str| {
+        environment.add_function("strftime_now", |state: &State, format: &str| {
+            // Three bytes of a format can ask for a hundred.
+            fuel::pay(state, 64 * format.len())?;
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
         });
-        environment.add_filter("stored", |state: &State, value: &Value| stored(state, value, 0));
-        roomy(|| environment.add_template_owned("template", adapt(source)).map_err(broken))?;
+        environment.add_filter("stored", fuel::stored);
+        environment.add_filter("weighed", |state: &State, value: Value| fuel::weigh(state, &value).and(Ok(value)));
+        roomy(WHAT, || {
+            adapt(source, syntax).and_then(|source| environment.add_template_owned("template", source)).map_err(broken)
+        })?;
         Ok(Self(environment))
     }
 
     pub fn render(&self, variables: &Map<String, serde_json::Value>, fuel: u64) -> Result<String> {
         let mut environment = self.0.clone();
         environment.set_fuel(Some(fuel));
+        let excess = || Error::Invalid("the model's chat template passed its limit of time, memory or output".into());
         let refusal = |error: minijinja::Error| {
+            if error.kind() == ErrorKind::OutOfFuel {
+                return excess();
+            }
             let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
-            Error::Invalid(match error.kind() {
-                ErrorKind::OutOfFuel => "the model's chat template passed its limit of time or output".into(),
-                _ => format!("the model's chat template cannot render this conversation: {error}{cause}"),
-            })
+            let mut message = format!("the model's chat template cannot render this conversation: {error}{cause}");
+            message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+            Error::Invalid(message)
         };
-        roomy(|| environment.get_template("template").and_then(|t| t.render(Serde(variables))).map_err(refusal))
+        let render = || environment.get_template("template")?.render(Serde(variables));
+        let text = roomy(WHAT, || render().map_err(refusal))?;
+        let fits = text.len() <= SLACK || text.len() <= SLACK + GROWTH * variables.values().map(size).sum::<usize>();
+        if fits { Ok(text) } else { Err(excess()) }
     }
 }
 
-/// Compiling expressions and freeing values recurse as deep as a template nests them, so they get a large stack.
-/// Its pages cost nothing until they are used.
-fn roomy<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().name("template".into()).stack_size(STACK).spawn_scoped(scope, work);
-        let thread = thread.map_err(|error| Error::Engine(format!("cannot start a thread: {error}")))?;
-        thread.join().map_err(|_| Error::Model("the model's chat template made its interpreter fail".into()))?
-    })
-}
-
-/// Rewrites two kinds of tags. Generation blocks only mark text for training, so they become plain blocks. What is
-/// assigned to a namespace passes through [`stored`].
-fn adapt(source: &str) -> String {
-    static TAGS: LazyLock<Regex> = LazyLock::new(|| {
-        let expression = r#"(?s:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^'"])*?"#;
-        let assignment = format!(r"(set[^=%|]*\.[^=%|]*=)({expression})");
-        Regex::new(&format!(r"(\{{%[-+]?\s*)(?:(generation)|(endgeneration)|{assignment})(\s*[-+]?%\}})"))
-            .expect("valid")
-    });
-    let (mut adapted, mut at) = (String::new(), 0);
-    for tag in TAGS.captures_iter(source) {
-        let Some(whole) = tag.get_match() else { continue };
-        let form = match (tag.get_group(2), tag.get_group(3)) {
-            (Some(_), _) => "${1}if true$6",
-            (_, Some(_)) => "${1}endif$6",
-            _ => "$1$4($5) | stored$6",
-        };
-        adapted += &source[at..whole.start()];
-        tag.interpolate_string_into(source, form, &mut adapted);
-        at = whole.end();
+/// About the bytes of a value as JSON.
+fn size(value: &serde_json::Value) -> usize {
+    8 + match value {
+        serde_json::Value::String(text) => text.len(),
+        serde_json::Value::Array(items) => items.iter().map(size).sum(),
+        serde_json::Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + size(value)).sum(),
+        _ => 0,
     }
-    adapted + &source[at..]
-}
-
-/// A plain copy of limited depth. Namespaces are the only state that outlives a turn of a loop, so this keeps a loop
-/// from nesting a value without end, or within itself.
-fn stored(state: &State, value: &Value, depth: usize) -> Result<Value, minijinja::Error> {
-    let copy = |item: &Value| state.consume_fuel(1).and_then(|()| stored(state, item, depth + 1));
-    match value.kind() {
-        _ if depth == DEPTH => Err(failure("the value is nested too deeply")),
-        ValueKind::Map => {
-            let pairs = value.try_iter()?.map(|key| Ok((copy(&key)?, copy(&value.get_item(&key)?)?)));
-            pairs.collect::<Result<Vec<_>, _>>().map(Value::from_pairs)
-        }
-        ValueKind::Seq | ValueKind::Iterable => value.try_iter()?.map(|item| copy(&item)).collect(),
-        _ => Ok(value.clone()),
-    }
-}
-
-fn failure(message: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 /// JSON on one line, spaced as templates write it.
@@ -156,7 +132,12 @@ impl Json {
         let (open, close) = match value.kind() {
             ValueKind::Map => ('{', '}'),
             ValueKind::Seq | ValueKind::Iterable => ('[', ']'),
-            _ => return serde_json::to_string(value).map(|scalar| self.text += &scalar).map_err(failure),
+            _ => {
+                let length = value.as_str().map_or(0, str::len);
+                pay(length)?;
+                self.paid += length;
+                return serde_json::to_string(value).map(|scalar| self.text += &scalar).map_err(failure);
+            }
         };
         if depth == DEPTH {
             return Err(failure("the value is nested too deeply"));

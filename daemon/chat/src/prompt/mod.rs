@@ -1,8 +1,10 @@
 //! A conversation becomes a prompt.
 
+mod adapt;
+mod fuel;
 mod habits;
 mod history;
-mod jinja;
+pub mod jinja;
 pub mod memory;
 mod shield;
 
@@ -12,7 +14,7 @@ use serde_json::{Map, Value, json};
 
 use self::habits::Habits;
 use self::history::History;
-use self::jinja::{FUEL, Template};
+use self::jinja::{Template, fuel_for};
 use self::shield::Shield;
 use crate::tokenizer::Tokenizer;
 use crate::{Chat, Error, Message, Result, Role, Tool};
@@ -37,6 +39,8 @@ pub struct Prompter {
 pub struct Options {
     /// Whether the model thinks; `None` leaves it to the template.
     pub thinking: Option<bool>,
+    /// How hard it thinks, in the protocol's word.
+    pub effort: Option<String>,
     /// Whether it sees its reasoning of earlier turns.
     pub preserve_thinking: bool,
     /// Further variables for the template.
@@ -126,6 +130,8 @@ impl Prompter {
         if options.preserve_thinking {
             variables.extend([("preserve_thinking".into(), true.into()), ("clear_thinking".into(), false.into())]);
         }
+        let effort = options.effort.as_deref().and_then(|asked| self.habits.effort(asked));
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
         variables.extend(options.variables.iter().map(|(name, value)| (name.clone(), self.shield.json(value))));
         let switch = self.thinking.as_ref().and_then(|thinking| thinking.switch.as_deref());
         variables.extend(options.thinking.map(|on| (switch.unwrap_or("enable_thinking").into(), on.into())));
@@ -135,7 +141,7 @@ impl Prompter {
         if !tools.is_empty() {
             variables.insert("tools".into(), tools.into());
         }
-        let mut text = shield::unveil(&self.template.render(&variables, FUEL)?);
+        let mut text = shield::unveil(&self.template.render(&variables, fuel_for(messages.len()))?);
 
         let mut start = Start::Open;
         let prefill = chat.prefill.as_deref().filter(|prefill| !prefill.is_empty());

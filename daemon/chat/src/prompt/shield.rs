@@ -32,7 +32,9 @@ impl Shield {
             let text = String::from_utf8_lossy(vocabulary.bytes(id));
             vocabulary.kind(id) == Kind::Control || text.contains(['<', '[']) && is_markup(&text)
         });
-        finder(guarded.map(|&id| vocabulary.bytes(id))).map(Self)
+        // A template that deletes these must not join the halves of a token.
+        let unprintable: Vec<[u8; 1]> = (0..b' ').filter(|byte| !b"\t\n\r".contains(byte)).map(|byte| [byte]).collect();
+        finder(guarded.map(|&id| vocabulary.bytes(id)).chain(unprintable.iter().map(|byte| &byte[..]))).map(Self)
     }
 
     pub fn text(&self, text: &str) -> String {

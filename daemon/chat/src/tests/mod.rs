@@ -1,12 +1,16 @@
 //! A small vocabulary, the dialects, and a stand-in for the engine that tries to write a script.
 
 mod dialects;
+mod grammars;
 mod guide;
 mod oracles;
 mod parse;
 mod prompt;
+mod template;
 mod tokenizer;
 
+#[path = "../../../../plugins/deepseek/src/dialect.rs"]
+mod deepseek;
 #[path = "../../../../plugins/flint/src/dialect.rs"]
 mod flint;
 #[path = "../../../../plugins/gemma/src/dialect.rs"]
@@ -23,7 +27,7 @@ mod qwen;
 use std::sync::Arc;
 
 use hearth_engine as engine;
-use hearth_plugin::{CallForm, Calls, Dialect, Header, Meta, Tags};
+use hearth_plugin::{Calls, Dialect, Header, Meta};
 use serde_json::{Value, json};
 
 use crate::codec::Codec;
@@ -90,20 +94,6 @@ fn bytes_header(template: &str) -> Header {
 /// The ways of writing calls, by the family that has each.
 fn syntax(family: &str) -> Calls {
     let of_llama = |template| llama::dialect(&bytes_header(template)).calls.unwrap();
-    let block =
-        |open: &str, close: &str, form| Calls { open: open.into(), close: close.into(), form, ..Calls::default() };
-    let tags = |[call_open, name_close, key_open, key_close, value_close, call_close]: [&str; 6],
-                json: Option<&str>| {
-        CallForm::Tagged(Tags {
-            call_open: call_open.into(),
-            name_close: name_close.into(),
-            key_open: key_open.into(),
-            key_close: key_close.into(),
-            json_key_close: json.map(String::from),
-            value_close: value_close.into(),
-            call_close: call_close.into(),
-        })
-    };
     match family {
         "qwen3" => of_llama("<tool_call>"),
         "qwen3.5" => of_llama("<tool_call><function="),
@@ -111,12 +101,7 @@ fn syntax(family: &str) -> Calls {
         "llama" => of_llama("ipython"),
         "glm" => flint::dialect(&Header::default()).calls.unwrap(),
         "lfm" => lfm::dialect(&Header::default()).calls.unwrap(),
-        "deepseek" => {
-            let (call, key) = ("<｜DSML｜invoke name=\"", "<｜DSML｜parameter name=\"");
-            let markers = [call, "\">\n", key, "\" string=\"true\">", "</｜DSML｜parameter>\n", "</｜DSML｜invoke>\n"];
-            let form = tags(markers, Some("\" string=\"false\">"));
-            Calls { shared: true, ..block("<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>", form) }
-        }
+        "deepseek" => deepseek::dialect(&Header::default()).calls.unwrap(),
         _ => gemma::dialect(&Header::default()).calls.unwrap(),
     }
 }

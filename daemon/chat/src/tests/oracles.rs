@@ -1,8 +1,8 @@
 //! Comparisons with llama.cpp and transformers, on published vocabularies and templates. To run them:
 //!
 //! ```text
-//! LLAMA_CPP=<checkout> LLAMA_TOKENIZE=<binary> PYTHON=<with transformers> GGUFS=<folder, optional> \
-//!     cargo test -p hearth-chat oracles -- --ignored --nocapture
+//! LLAMA_CPP=<checkout> LLAMA_TOKENIZE=<binary> PYTHON=<with transformers> \
+//!     GGUFS=<folder, optional> TEMPLATES=<folder, optional> cargo test -p hearth-chat oracles -- --ignored --nocapture
 //! ```
 
 use std::io::Write;
@@ -42,9 +42,10 @@ fn setting(name: &str) -> PathBuf {
     std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set")).into()
 }
 
-fn ggufs() -> impl Iterator<Item = PathBuf> {
-    let files = std::env::var_os("GGUFS").into_iter().flat_map(|folder| Path::new(&folder).read_dir().unwrap());
-    files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|end| end == "gguf"))
+/// The files of one kind in the folder that a setting names.
+fn files(setting: &str, kind: &str) -> impl Iterator<Item = PathBuf> {
+    let files = std::env::var_os(setting).into_iter().flat_map(|folder| Path::new(&folder).read_dir().unwrap());
+    files.map(|file| file.unwrap().path()).filter(move |path| path.extension().is_some_and(|end| end == kind))
 }
 
 fn dialect(header: &Header) -> Dialect {
@@ -74,7 +75,11 @@ fn ids_equal_those_of_llama_cpp() {
     let text =
         [&theirs, include_str!("parse.rs"), include_str!("../tokenizer/merge.rs"), &odd, "<s> a<s>b <|im_end|> c"]
             .concat();
-    for path in VOCABULARIES.map(|name| models.join(format!("ggml-vocab-{name}.gguf"))).into_iter().chain(ggufs()) {
+    for path in VOCABULARIES
+        .map(|name| models.join(format!("ggml-vocab-{name}.gguf")))
+        .into_iter()
+        .chain(files("GGUFS", "gguf"))
+    {
         let gguf = Gguf::open(&path).unwrap();
         let tokenizer = Tokenizer::new(gguf.header(), &dialect(gguf.header())).unwrap();
         let ours = tokenizer.begin(tokenizer.encode(&text).unwrap());
@@ -115,6 +120,8 @@ fn conversations() -> Vec<Value> {
         json!({"messages": [system, user, thought, user]}),
         json!({"messages": [user], "enable_thinking": true, "thinking": true}),
         json!({"messages": [user], "enable_thinking": false, "thinking": false}),
+        json!({"messages": [user], "reasoning_effort": "low"}),
+        json!({"messages": [user], "reasoning_effort": "high"}),
         json!({"messages": [user], "tools": tools}),
         json!({"messages": [system, user, one, result(first)], "tools": tools}),
         json!({"messages": [user, two, result(first), result(second), thought, user], "tools": tools}),
@@ -149,7 +156,11 @@ fn to_chat(conversation: &Value) -> Chat {
     Chat {
         messages: list(&conversation["messages"]).map(message).collect(),
         tools: list(&conversation["tools"]).map(tool).collect(),
-        thinking: crate::Thinking { enabled: conversation["enable_thinking"].as_bool(), ..Default::default() },
+        thinking: crate::Thinking {
+            enabled: conversation["enable_thinking"].as_bool(),
+            effort: text(&conversation["reasoning_effort"]),
+            budget: None,
+        },
         ..Chat::default()
     }
 }
@@ -158,23 +169,29 @@ fn to_chat(conversation: &Value) -> Chat {
 #[ignore = "needs llama.cpp's copies of the templates, and transformers"]
 fn prompts_equal_those_of_transformers() {
     let folder = setting("LLAMA_CPP").join("models/templates");
-    let published =
-        TEMPLATES.map(|name| (name.into(), std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap()));
+    let name = |path: &Path| path.file_stem().unwrap().display().to_string();
+    let paths =
+        TEMPLATES.map(|name| folder.join(format!("{name}.jinja"))).into_iter().chain(files("TEMPLATES", "jinja"));
+    let published = paths.map(|path| (name(&path), std::fs::read_to_string(path).unwrap()));
     let in_files =
-        ggufs().map(|path| (format!("{path:?}"), Gguf::open(&path).unwrap().header().chat_template().into()));
-    let (names, templates): (Vec<String>, Vec<String>) = published.into_iter().chain(in_files).unzip();
+        files("GGUFS", "gguf").map(|path| (name(&path), Gguf::open(&path).unwrap().header().chat_template().into()));
+    let (names, templates): (Vec<String>, Vec<String>) = published.chain(in_files).unzip();
     let input = json!({"templates": templates, "conversations": conversations()}).to_string();
     let theirs = ask(Command::new(setting("PYTHON")).args(["-c", include_str!("render.py")]), &input);
     let mut differences = Vec::new();
     for (index, (name, template)) in names.iter().zip(&templates).enumerate() {
         let header = bytes_header(template);
-        let mut dialect = Dialect { encoding: qwen::dialect(&header).encoding, ..llama::dialect(&header) };
-        let family =
-            ["glm", "deepseek", "gemma", "lfm"].into_iter().find(|family| name.to_lowercase().contains(family));
-        dialect.calls = family.map(syntax).or(dialect.calls);
-        if name.contains("gpt-oss") {
-            dialect = Dialect { encoding: dialect.encoding, ..gpt_oss::dialect(&header) };
-        }
+        let named = |family| name.to_lowercase().replace('-', "").contains(family);
+        let family = match () {
+            () if named("flint") || named("glm") => flint::dialect,
+            () if named("deepseek") => deepseek::dialect,
+            () if named("gemma") => gemma::dialect,
+            () if named("lfm") => lfm::dialect,
+            () if named("gptoss") => gpt_oss::dialect,
+            () => llama::dialect,
+        };
+        let dialect = Dialect { encoding: qwen::dialect(&header).encoding, add_bos: false, ..family(&header) };
+        let closing = dialect.thinking.clone().unwrap_or_default().close;
         let model = Model { context: usize::MAX, ..Model::new(&header, dialect) };
         let mut verdicts = Vec::new();
         for (conversation, theirs) in conversations().iter().zip(theirs[index].as_array().unwrap()) {
@@ -187,7 +204,7 @@ fn prompts_equal_those_of_transformers() {
                     |needed: bool, word: &str| needed && theirs.matches(word).count() < ours.matches(word).count();
                 lacks(!chat.tools.is_empty(), "Does <it>")
                     || lacks(chat.messages.iter().any(|message| !message.calls.is_empty()), "&& <b>")
-                    || chat.thinking.enabled == Some(false) && ours == format!("{theirs}\n</think>\n\n")
+                    || chat.thinking.enabled == Some(false) && ours == format!("{theirs}{closing}")
             });
             verdicts.push(match theirs {
                 Some(theirs) if theirs == ours => "equal",

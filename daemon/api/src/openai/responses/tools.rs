@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hearth_chat::Tool;
+use hearth_chat::{Grammar, Tool};
 use serde_json::json;
 
 use crate::content::{Definition, append};
@@ -61,11 +61,13 @@ impl Toolbox {
     }
 
     fn add_one(&mut self, namespace: Option<&str>, mut definition: Definition, deferred: bool) -> Option<String> {
+        let source = definition.format["definition"].as_str().map(String::from);
+        let syntax = if definition.format["syntax"] == "regex" { Grammar::Regex } else { Grammar::Lark };
         let style = match definition.kind.as_deref() {
             Some("function") | None => Style::Function,
             Some("custom") => {
                 let mut about = "The tool's whole input, as plain text.".to_owned();
-                if let Some(grammar) = definition.format["definition"].as_str() {
+                if let Some(grammar) = &source {
                     append(&mut about, format!("It must match this grammar:\n{grammar}"));
                 }
                 let properties = json!({"input": {"type": "string", "description": about}});
@@ -81,6 +83,7 @@ impl Toolbox {
         let flat = flat_name(namespace, &definition.name);
         let mut tool = Tool::from(definition);
         tool.deferred |= deferred;
+        tool.grammar = source.filter(|_| style == Style::Custom).map(syntax);
         let name = std::mem::replace(&mut tool.name, flat.clone());
         if self.targets.insert(flat.clone(), Target { namespace: namespace.map(Into::into), name, style }).is_none() {
             self.tools.push(tool);
