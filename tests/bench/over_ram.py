@@ -2,10 +2,12 @@
 """Time Hearth and llama.cpp on the CPU, each in a memory cgroup that holds half of a model from synth.py.
 
 Each starts with none of the file in RAM, so use a copy that nothing else has open. Both get the same prompts, and every
-answer is checked. Needs the right to make a cgroup under PARENT. Prints a JSON object for each run.
+answer is checked. Needs the right to make a cgroup under PARENT. The engines take turns, so that other
+load on the machine falls on both. Prints a JSON object for each run, and then each engine's medians.
 """
 
 import argparse
+import itertools
 import json
 import os
 import socket
@@ -75,6 +77,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--tokens", type=int, default=32, help="tokens written per answer")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in the prompt whose reading is timed")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     with socket.socket() as probe:
@@ -88,16 +91,22 @@ def main() -> None:
         if args.llama_server:
             # Repacking would copy the experts to private memory, which cannot be paged.
             llama = [args.llama_server, "-m", args.model, "--port", port, "-ngl", 0, "--no-repack", "--no-warmup"]
+            # Its threads would spin at each barrier, and on a busy machine take the core of the one that they await.
+            llama = ["env", "OMP_WAIT_POLICY=passive", *llama]
             commands["llama.cpp"] = [*llama, "-c", 2 * args.prompt, "-np", 1, "--cache-ram", 0, "-lv", 1]
         limit = args.model.stat().st_size // 2
-        for name, command in commands.items():
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+        for seed, (name, command) in itertools.product(range(args.rounds), commands.items()):
             with args.model.open("rb") as file:
                 os.fsync(file)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             with limited(args.parent, limit, [*command, "--threads", args.threads]) as server:
-                client = Client(f"http://127.0.0.1:{port}", args.model.stem, seed=1)
-                figures = measure(server, client, args.tokens, args.prompt)
-            print(json.dumps({"server": name, "limit_mib": limit >> 20, **figures}), flush=True)
+                client = Client(f"http://127.0.0.1:{port}", args.model.stem, seed)
+                runs[name].append(measure(server, client, args.tokens, args.prompt))
+            print(json.dumps({"server": name, "load": round(os.getloadavg()[0], 1), **runs[name][-1]}), flush=True)
+    for name, own in runs.items():
+        medians = {key: statistics.median(run[key] for run in own) for key in own[0]}
+        print(json.dumps({"server": name, "limit_mib": limit >> 20, **medians}))
 
 
 if __name__ == "__main__":
