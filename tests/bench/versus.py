@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time Hearth and llama.cpp on one generated file, within one budget of GPU memory, on the same prompts, without drafts.
+"""Time Hearth and llama.cpp on one generated file, in one budget of GPU memory, on the same prompts, without drafts.
 
 Hearth has its defaults. llama.cpp gets a server for each cell, whose settings follow from its own estimate of what they
 need: for reading the largest batch that fits, for writing the largest expert cache. Its servers load side by side and
@@ -7,7 +7,6 @@ are timed one after another. A server that fails costs only its own cells. Nothi
 """
 
 import argparse
-import json
 import os
 import re
 import socket
@@ -25,7 +24,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure import Client
+from measure import Client, post
 from yardstick import Peaks
 
 HERE = Path(__file__).resolve().parent
@@ -263,8 +262,7 @@ def answered(prompt: Sequence[int], tokens: int) -> list[int]:
 
 
 def move_slot(client: Client, action: str) -> None:
-    body, headers = json.dumps({"filename": "slot"}).encode(), {"Content-Type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(f"{client.url}/slots/0?action={action}", body, headers)).close()
+    post(f"{client.url}/slots/0?action={action}", {"filename": "slot"}).close()
 
 
 def main() -> None:
@@ -277,7 +275,9 @@ def main() -> None:
     budget = parser.add_mutually_exclusive_group(required=True)
     budget.add_argument("--vram-mib", type=int)
     budget.add_argument("--resident", type=int, help="the budget in which llama.cpp keeps this percentage of experts")
-    parser.add_argument("--cpu-shares", type=float, nargs="+", default=[0.0], help="llama.cpp writes with each of these")
+    parser.add_argument(
+        "--cpu-shares", type=float, nargs="+", default=[0.0], help="llama.cpp writes with each of these"
+    )
     parser.add_argument("--depth", type=int, default=32768)
     parser.add_argument("--tokens", type=int, default=128, help="tokens written per answer")
     parser.add_argument("--runs", type=int, default=3, help="writing is the median of this many")

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use hearth_models::{Model, Plugins};
 use serde::Deserialize;
 
-/// The fixtures: one for each architecture, and a second for those that come both dense and with experts.
-pub const NAMES: [&str; 16] = [
+/// The fixtures: one for each architecture, and more for those that come in several forms.
+pub const NAMES: [&str; 17] = [
     "qwen35moe",
     "qwen35",
     "qwen3moe",
@@ -20,6 +20,7 @@ pub const NAMES: [&str; 16] = [
     "flint",
     "gemma4",
     "gemma4-dense",
+    "gemma4-small",
     "kolibri1",
     "lfm2moe",
     "gpt-oss",

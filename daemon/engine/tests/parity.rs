@@ -39,7 +39,7 @@ set_ups! {
     cpu_with_three_threads: cpu(3), NAMES;
     emulated_with_some_experts: emulated(resident(40)), ["qwen35moe"];
     #[ignore = "slow"]
-    emulated_with_windows: emulated(resident(50)), ["gemma4", "gpt-oss"];
+    emulated_with_windows: emulated(resident(50)), ["gemma4", "gemma4-small", "gpt-oss"];
     #[ignore = "slow"]
     emulated_with_sparse_attention: emulated(resident(50)), ["qwen4exp", "glm5-next", "deepseek4"];
     #[ignore = "slow"]

@@ -29,7 +29,7 @@ pub fn draft(header: &Header, graph: &Graph, file: &Header) -> Result<Draft> {
     let (token, hidden) = (g.embed(trunk.embedding.clone()), g.hidden());
     let token = (token * (theirs as f32).sqrt()).linear(join.columns(0..theirs));
     let x = token + hidden.linear(join.columns(theirs..2 * theirs));
-    let x = crate::layers(&g, file, &trunk, None, x, |layer, index, x| {
+    let x = crate::layers(&g, file, &trunk, None, None, x, |layer, index, x| {
         let source = attentions.source(index, &model_attentions)?;
         attentions.recall(&trunk, layer, index, x, ids[source])
     })?;

@@ -4,12 +4,12 @@
 mod assistant;
 mod attention;
 mod dialect;
+mod inputs;
 
 use attention::Attentions;
 use hearth_plugin::Function::{Gelu, Tanh};
-use hearth_plugin::{
-    Builder, Dialect, Draft, Experts, Family, Graph, Header, Layer, Moe, Result, Trunk, Value, refuse,
-};
+use hearth_plugin::{Builder, Dialect, Draft, Experts, Family, Graph, Header, Layer, Moe, Result, Trunk, Value};
+use inputs::Inputs;
 
 hearth_plugin::export!(Gemma);
 
@@ -20,22 +20,20 @@ impl Family for Gemma {
     const ARCHITECTURES: &[&str] = &["gemma4"];
 
     fn graph(header: &Header) -> Result<Graph> {
-        for key in ["embedding_length_per_layer_input", "attention.shared_kv_layers"] {
-            if header.get_or(key, 0_usize)? > 0 {
-                refuse!("{key} is not 0: the sizes E2B and E4B are not supported");
-            }
-        }
         let (trunk, moe) = (Trunk::read(header)?, Moe::read(header)?);
         let attentions = Attentions::read(header, trunk.layers)?;
 
         let g = Builder::default();
         let x = g.embed(trunk.embedding.clone()) * (trunk.width as f32).sqrt();
-        let x = layers(&g, header, &trunk, moe, x, |layer, index, x| attentions.apply(&trunk, layer, index, x))?;
+        let (inputs, mut latest) = (Inputs::of(&g, header, &trunk, x)?, [None; 2]);
+        let x = layers(&g, header, &trunk, moe, inputs, x, |layer, index, x| {
+            attentions.apply(&trunk, layer, index, x, &mut latest)
+        })?;
         let logits = match header.get_or("final_logit_softcapping", 0_f32)? {
             0.0 => trunk.logits(x),
             cap => (trunk.logits(x) * cap.recip()).apply(Tanh) * cap,
         };
-        Ok(g.finish(logits, trunk.context, vec![]))
+        Ok(g.finish(logits, trunk.context, attentions.unused(header)))
     }
 
     fn draft(header: &Header, graph: Graph, file: &Header) -> Result<Option<Draft>> {
@@ -53,8 +51,9 @@ fn layers<'g>(
     header: &Header,
     trunk: &Trunk,
     moe: Option<Moe>,
+    inputs: Option<Inputs<'g>>,
     mut x: Value<'g>,
-    attend: impl Fn(&Layer, usize, Value<'g>) -> Result<Value<'g>>,
+    mut attend: impl FnMut(&Layer, usize, Value<'g>) -> Result<Value<'g>>,
 ) -> Result<Value<'g>> {
     let hidden: Vec<usize> = header.per_layer("feed_forward_length", trunk.layers)?;
     for (index, &hidden) in hidden.iter().enumerate().take(trunk.layers) {
@@ -72,6 +71,7 @@ fn layers<'g>(
             y = trunk.norm(&layer, "post_ffw_norm_1", y)? + trunk.norm(&layer, "post_ffw_norm_2", routed)?;
         }
         x = x + trunk.norm(&layer, "post_ffw_norm", y)?;
+        x = inputs.as_ref().map_or(Ok(x), |inputs| inputs.add(trunk, &layer, index, x))?;
         x = layer.optional_weight("layer_output_scale", [1])?.map_or(x, |scale| x * g.constant(scale));
     }
     Ok(x)

@@ -10,7 +10,7 @@ use super::weights;
 
 const LONGEST_NGRAM: usize = 8;
 /// Rows for a card pass through pinned memory.
-const WIDEST: usize = 1 << 13;
+const WIDEST: usize = 3 << 12;
 
 /// A table, and how it is read.
 #[derive(Clone)]

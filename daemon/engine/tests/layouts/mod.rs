@@ -44,6 +44,18 @@ impl File {
         }
     }
 
+    /// Cuts the matrices called `stacked` in two, of which the second has `rows` rows.
+    fn unstack(&mut self, stacked: &str, parts: [&str; 2], rows: usize) {
+        let taken = Vec::from_iter(self.tensors.extract_if(.., |name, _| name.contains(stacked)));
+        assert!(!taken.is_empty(), "no name has {stacked}");
+        for (name, Tensor { format, shape, mut data }) in taken {
+            for (part, rows) in parts.into_iter().zip([shape[1] - rows, rows]) {
+                let (shape, data) = (vec![shape[0], rows], data.split_to(rows * format.bytes(shape[0])));
+                self.tensors.insert(name.replace(stacked, part), Tensor { format, shape, data });
+            }
+        }
+    }
+
     fn open(&self) -> (Model, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("rewritten.gguf");
@@ -114,6 +126,32 @@ fn glm_as_antirez_under_the_earlier_name() {
         ("glm5-next.", "glm5next."),
     ]);
     file.keys.insert("general.architecture".into(), Meta::Text("glm5next".into()));
+    file.check();
+}
+
+#[test]
+fn glm_as_ddh0_with_a_fourth_axis_of_taps() {
+    let mut file = File::of("glm5-next");
+    file.rename(&[("indexer_compressor_", "indexer.kpool_")]);
+    file.tensors.iter_mut().filter(|(name, _)| name.contains("conv1d")).for_each(|(_, taps)| taps.shape.resize(4, 1));
+    assert_eq!(file.open().0.graph.ops.len(), hearth_reference::model("glm5-next").graph.ops.len());
+}
+
+#[test]
+fn gemma_with_keys_for_the_layers_that_share_them() {
+    let mut file = File::of("gemma4-small");
+    for name in ["attn_k", "attn_v", "attn_k_norm"] {
+        file.tensors.insert(format!("blk.3.{name}.weight"), file.tensors[&format!("blk.1.{name}.weight")].clone());
+    }
+    file.check();
+}
+
+#[test]
+fn qwen_from_before_matrices_were_stacked() {
+    let mut file = File::of("qwen4exp");
+    file.unstack("attn_qkv_gate", ["attn_qkv", "attn_gate"], 128);
+    file.unstack("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], 4);
+    file.unstack("down_inject", ["down", "inject"], 4);
     file.check();
 }
 
