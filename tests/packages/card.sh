@@ -2,7 +2,7 @@
 # On a PC with an NVIDIA card, runs `hearth doctor` from the two debs in a folder, with no other NVRTC in reach.
 # Nothing is installed or deleted: the PC's own libraries are covered up, and the network is cut, for this script alone.
 set -u
-[ "${2:-}" = inside ] || exec unshare --map-root-user --mount --net "$0" "$1" inside
+[ "${2:-}" = inside ] || exec unshare $([ $UID = 0 ] || echo --map-root-user) --mount --net "$0" "$1" inside
 root=$(realpath "$(dirname "$0")/../..") packages=$(realpath "$1") tree=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$tree"' EXIT
 . "$root/tests/packages/common.sh"
