@@ -84,11 +84,13 @@ def test_gpu_figures_from_a_mocked_status(page: Page, serve: Serve, actor: Path)
     uses = {"hits": 800, "cpu_misses": 150, "link_misses": 50}
     status["models"][0] |= {"on_card": True, "write_rate": 123.4}
     status["models"][0]["placement"]["card"] = {"name": "Mock card", "residency": layers, **memory, **uses}
+    status["counters"] |= {"guessed_tokens": 200, "accepted_tokens": 150}
     page.route("**/status", lambda route: route.fulfill(json=status))
     page.emulate_media(color_scheme="dark")
     page.goto(daemon.url)
     for text in ["experts 5.0 GiB", "state 600 MiB", "other 424 MiB", "25.0% resident", "on the GPU 80.0%"]:
         expect(page.locator("#cards")).to_contain_text(text)
     expect(page.locator("#write")).to_have_text("123")
+    expect(page.locator("#guesses")).to_have_text("75.0%")
     pixels = "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 256, 40).data"
     assert page.evaluate(f"{pixels}.filter((_, at) => at % 4 == 3).map(Boolean).join('')") == "".join(layers)

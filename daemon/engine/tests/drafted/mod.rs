@@ -42,6 +42,24 @@ fn card_forgets_wrong_guesses() {
 }
 
 #[test]
+fn on_the_cpu_a_token_has_the_same_bits_in_any_writing_step() {
+    let (machine, _) = cpu(1);
+    for name in NAMES {
+        let (model, prompt) = (hearth_reference::model(name), hearth_reference::expected(name).prompt);
+        let mut runner = Runner::load(&machine, &model.gguf, &model.graph, &RunnerOptions::default()).unwrap();
+        let [alone, others @ ..] = [1, 3, FEW].map(|len| {
+            let mut sequence = Sequence::new(&mut runner, 24);
+            for tokens in prompt[..24].chunks(len) {
+                let logits = runner.run(&mut [sequence.part(tokens, false)]).unwrap();
+                sequence.logits.extend((0..len).map(|row| logits.row(row).values.to_vec()));
+            }
+            sequence.logits
+        });
+        assert!(others.iter().all(|other| *other == alone), "{name}");
+    }
+}
+
+#[test]
 fn a_fixed_placement_is_not_drafted() {
     let gpu = GpuOptions { fixed_placement: true, ..GpuOptions::default() };
     let machine = Machine::new(&MachineOptions { vram_mib: Some(0), gpu, ..MachineOptions::default() }).unwrap();

@@ -11,10 +11,13 @@ use crate::with_scratch;
 
 /// Columns that are unpacked at a time.
 const DEPTH: usize = 512;
+/// Up to this many tokens, as in any writing step, each has the sums that it would have alone. Otherwise guesses would
+/// change a router's last bits, and rounding to 8 bits makes much of those.
+const ALONE: usize = 8;
 
 #[inline(always)]
 pub fn product<V: Vector, E: Float>(task: &Task, out: &mut [Strip]) {
-    if task.tokens.len() > ROWS {
+    if task.tokens.len() > ALONE {
         return tiled::<V, E>(task, out);
     }
     let (row_bytes, vector) = (task.row_bytes(), V::LANES * E::BYTES);
