@@ -3,7 +3,7 @@
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::value::{Kwargs, Rest, Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, State, Value};
 use serde_json::Map;
 
@@ -44,6 +44,11 @@ impl Template {
         environment.set_recursion_limit(DEPTH);
         environment.set_unknown_method_callback(fuel::method);
         environment.add_filter("tojson", tojson);
+        for (filter, method) in [("split", "split"), ("lines", "splitlines")] {
+            environment.add_filter(filter, move |state: &mut State, text: &Value, arguments: Rest<Value>| {
+                fuel::method(state, text, method, &arguments)
+            });
+        }
         // As in Python: `None` cannot be iterated, and strings and dictionaries are sequences.
         let iterable = |value: &Value| !value.is_none() && value.try_iter().is_ok();
         environment.add_test("iterable", iterable);

@@ -32,14 +32,17 @@ impl Shield {
             let text = String::from_utf8_lossy(vocabulary.bytes(id));
             vocabulary.kind(id) == Kind::Control || text.contains(['<', '[']) && is_markup(&text)
         });
-        // A template that deletes these must not join the halves of a token.
-        let unprintable: Vec<[u8; 1]> = (0..b' ').filter(|byte| !b"\t\n\r".contains(byte)).map(|byte| [byte]).collect();
-        finder(guarded.map(|&id| vocabulary.bytes(id)).chain(unprintable.iter().map(|byte| &byte[..]))).map(Self)
+        finder(guarded.map(|&id| vocabulary.bytes(id))).map(Self)
     }
 
     pub fn text(&self, text: &str) -> String {
         // Templates put names between angle brackets, which must not complete a token either.
-        let text = format!("<{}>", text.replace(ESCAPE, ESCAPED));
+        let mut text = format!("<{}>", text.replace(ESCAPE, ESCAPED));
+        // A template that deletes these must not join the halves of a token. Unlike `any`, `fold` is vectorized.
+        let unprintable = |character: char| character < ' ' && !matches!(character, '\t' | '\n' | '\r');
+        if text.bytes().fold(false, |any, byte| any | unprintable(byte.into())) {
+            text = Vec::from_iter(text.split_inclusive(unprintable)).join(BREAK);
+        }
         let mut shielded = String::with_capacity(text.len());
         let mut at = 0;
         while let Some(found) = self.0.find(Input::new(&text).range(at..)) {

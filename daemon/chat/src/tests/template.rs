@@ -80,7 +80,7 @@ fn weighing_changes_no_result() {
         ),
         ("{% set ns.x = not a and b %}{{ ns.x }}{% set t = -a, b %}{{ t[0] }}", "False-2"),
         ("{% for k, v in [(a, b)] if k != v %}é{{- m([k]) -}} é{% endfor %}", "é2é"),
-        ("{% filter upper %}{{ ['a'] | map('upper') | join }}{% endfilter %}", "A"),
+        ("{% filter upper %}{{ 'a,' | lines | first | split(',') | map('upper') | join }}{% endfilter %}", "A"),
     ] {
         assert_eq!(render(&format!("{start}{body}")).unwrap(), text, "{body}");
     }
