@@ -39,7 +39,7 @@ impl Row<'_> {
     }
 }
 
-/// A draft block's candidates for the next token: all tokens on the CPU, and on a card up to 2,048, of which the likeliest
+/// A draft block's candidates for the next token: all tokens on the CPU, and on a card up to 4,096, of which the likeliest
 /// token is nearly always one.
 #[derive(Clone, Copy)]
 pub struct Shortlist<'a> {
@@ -53,6 +53,13 @@ impl Shortlist<'_> {
     pub fn best(&self) -> u32 {
         let index = best(self.logits);
         self.tokens.map_or(index as u32, |tokens| tokens[index])
+    }
+
+    /// How far its logit leads the next one's.
+    pub fn lead(&self) -> f32 {
+        let (before, rest) = self.logits.split_at(best(self.logits));
+        // The maximum of no values is NaN, which `max` passes over.
+        rest[0] - maximum(before).max(maximum(&rest[1..]))
     }
 }
 

@@ -105,7 +105,23 @@ fn cpu(threads: usize) -> SetUp {
     (Machine::new(&options).unwrap(), false)
 }
 
+/// Shows why a card or a draft block is passed over.
+struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
+}
+
 fn emulator() -> Device {
+    _ = log::set_logger(&Warnings).map(|()| log::set_max_level(log::LevelFilter::Warn));
     Device::emulated(Emulation::default(), &Options { cache_dir: env!("CARGO_TARGET_TMPDIR").into(), nvrtc: None })
 }
 

@@ -22,7 +22,7 @@ DEVICE void conv(const Part* parts, int count, u64 offset, const float* x, const
     if (run.start == 0) {
         UNROLL for (int i = 0; i < KEPT; i++) window[i] = load_floats<N>(tail + i * CHANNELS);
     }
-    dependent_wait();
+    if (!run.part.again) dependent_wait();
 
     const int first = run.part.first_row + run.start;
     x += (i64)first * STRIDE + channel;
@@ -35,7 +35,7 @@ DEVICE void conv(const Part* parts, int count, u64 offset, const float* x, const
         UNROLL for (int i = 0; i < N * TAPS; i++) {
             sums[i / TAPS] += weights[i / N][i % N] * window[token + i % TAPS][i / TAPS];
         }
-        end(first + token, channel, sums);
+        if (!run.part.again) end(first + token, channel, sums);
         if (token + 1 == run.part.len && !run.part.tentative) {
             UNROLL for (int i = 0; i < KEPT; i++) store_floats(tail + i * CHANNELS, window[token + 1 + i]);
         }
@@ -44,4 +44,5 @@ DEVICE void conv(const Part* parts, int count, u64 offset, const float* x, const
         const float* last = x + (i64)(run.part.len - KEPT) * STRIDE;
         UNROLL for (int i = 0; i < KEPT; i++) store_floats(tail + i * CHANNELS, load_floats<N>(last + i * STRIDE));
     }
+    if (run.part.again) dependent_wait();
 }

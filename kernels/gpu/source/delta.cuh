@@ -100,7 +100,7 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
     float* home = state_of<S>(part, offset, value) + threadIdx.x % 8 * 4;
     Floats<4> state[2][OWN];
     UNROLL for (int i = 0; i < 2 * OWN; i++) state[i / OWN][i % OWN] = load_floats<4>(home + 32 * i);
-    dependent_wait();
+    if (!part.again) dependent_wait();
 
     NO_UNROLL for (int token = 0; token < part.len; token++) {
         const u64 row = part.first_row + token;
@@ -117,8 +117,9 @@ template <DeltaShape S> DEVICE void delta_by_token(const Part* parts, u64 offset
             }
         }
         const Floats<2> out = advance<S>(state, inputs[token % AT_ONCE]);
-        if (threadIdx.x % 8 == 0) store_floats(rows.out + row * S.heads * S.size + value, out);
+        if (threadIdx.x % 8 == 0 && !part.again) store_floats(rows.out + row * S.heads * S.size + value, out);
     }
     if (part.tentative) return;
     UNROLL for (int i = 0; i < 2 * OWN; i++) store_floats(home + 32 * i, state[i / OWN][i % OWN]);
+    if (part.again) dependent_wait();
 }

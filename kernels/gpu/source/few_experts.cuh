@@ -1,82 +1,9 @@
-// Routed experts for a few tokens, in two kernels, with no help from the host for those that are resident.
+// The jobs of few_routes.cuh, in two kernels. Each expert is read once, however many tokens chose it.
 //
-// `experts_up` routes, looks the chosen experts up and computes their hidden values. Its first block posts the choices to
-// the host, whose workers compute the misses meanwhile; some misses the card fetches over PCIe into spare slots. `experts_down`
-// computes the rest of the card's share, waits for the host's, and sums. src/mail.rs holds these types for the host.
-//
-// Shape has the constants WIDTH, HIDDEN, COUNT, USED, MIXING, BIASED and SAME_FORMAT, the type Activate, the tiles Gate,
-// Up and Down, and for those three in turn offset(i), their place in a slot, and stride(i), their spacing in the file.
+// `experts_up` computes hidden values, and fetches over PCIe the experts that go to spare slots. `experts_down` computes
+// the rest of the card's share, waits for the host's, and sums.
 #pragma once
-#include "matvec.cuh"
-#include "route.cuh"
-
-// What the host says of a step.
-struct Orders {
-    u32 ticket;     // Marks this step's posts and answers; 0 where the host does not listen.
-    u8 spares;      // For each token.
-    u8 by_link[27]; // Of a token's n misses, the card reads by_link[n] itself.
-};
-
-// One token's choices in one layer, in mapped memory.
-struct Post {
-    u32 ticket;
-    u16 on_cpu, on_link; // Bit i stands for choice i.
-    u16 experts[16];
-    float factors[16];
-    u32 pad[6];
-};
-
-// The host's word in one layer, in mapped memory.
-struct Answer {
-    u32 ticket;
-    u32 late; // Set by a kernel that gave up waiting.
-};
-
-// Where a layer's experts are: each one's slot or 0, the three stacks in RAM and how many of their first experts
-// are pinned, and empty slots or 0.
-template <int COUNT> struct Directory {
-    u64 slots[COUNT], stacks[3], pinned, spares[8];
-};
-
-// What the first kernel tells the second of a choice.
-struct Pick {
-    const u8* down; // Null where the CPU has it.
-    float factor;
-    u32 expert;
-};
-
-// A block's choice.
-struct Job {
-    u64 slot; // 0 for no work
-    u32 expert;
-    u32 missed; // Whether it has to be fetched first; for block 0, the CPU's choices.
-};
-
-struct Exchange {
-    const Orders* orders;
-    Post* posts;
-    Answer* answer;
-    u32* relay;               // On the card: the ticket that a block asks the host for, and the one it got
-    float *to_cpu, *from_cpu; // [token][WIDTH], mapped
-    Pick* picks;              // [token][USED]
-    float* hidden;            // [token][USED][HIDDEN]
-    const float* biases[3];   // Of gate, up and down, if BIASED
-};
-
-// Windows resets a card whose kernel runs for two seconds.
-constexpr u64 PATIENCE_NS = 1'500'000'000;
-
-DEVICE void await(Answer* answer, u32 ticket, u64 patience) {
-    for (const u64 start = nanoseconds(); load_volatile(&answer->ticket) != ticket;) {
-        if (nanoseconds() - start > patience) return store_volatile(&answer->late, 1u);
-    }
-    fence_device();
-}
-
-DEVICE void announce(Post* post, u32 ticket) {
-    fence_system();
-    store_volatile(&post->ticket, ticket);
-}
+#include "few_routes.cuh"
 
 // Copies the bytes from `start` to `end` by the whole block, rounded outward to multiples of 16.
 template <u32 THREADS> DEVICE void fetch(u64 to, u64 from, u32 start, u32 end) {
@@ -92,118 +19,89 @@ template <u32 THREADS> DEVICE void fetch(u64 to, u64 from, u32 start, u32 end) {
     }
 }
 
-// Blocks launched one for each multiprocessor, with blockIdx.y as the token. Block 0 posts, and the next ones each take a
-// run of rows of one choice. `begin_aside(shared)` makes the block's part of a product that the routing does not need,
-// which is computed while the experts' weights are on their way.
-template <class Shape, class Row, class Aside>
-DEVICE void experts_up(u32 block, const Directory<Shape::COUNT>* stored, Exchange io, const float* rank, const float* weights,
-                       const float* scales, Row x, Aside begin_aside) {
-    using Gate = Stream<typename Shape::Gate, 1>;
-    using Up = Stream<typename Shape::Up, 1>;
-    constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = Shape::Gate::ROWS, RUNS = ceil_div(Shape::HIDDEN, ROWS);
-    constexpr bool SAME = Shape::SAME_FORMAT;
-    const u32 token = blockIdx.y, warp = uniform_warp_index(), lane = lane_index();
-    const u32 choice = block ? (block - 1) / RUNS : Shape::USED, run = (block - 1) % RUNS;
-    const u32 first_row = run * ROWS, rows = min(ROWS, Shape::HIDDEN - first_row);
+// Fetches a run's rows of gate and up, and its share of down.
+template <class Shape, u32 THREADS> DEVICE void fetch_run(const Exchange<Shape>& io, const Job& job, u32 run) {
+    constexpr u32 ROWS = Shape::Gate::ROWS, DOWN = Shape::WIDTH * Stream<typename Shape::Down>::ROW_BYTES;
+    NO_UNROLL for (int i = 0; i < 3; i++) {
+        const u32 row = i == 0 ? Stream<typename Shape::Gate>::ROW_BYTES : Stream<typename Shape::Up>::ROW_BYTES;
+        const u32 all = i == 2 ? DOWN : Shape::HIDDEN * row;
+        const u32 share = i == 2 ? ceil_div(DOWN, 128 * ceil_div(Shape::HIDDEN, ROWS)) * 128 : ROWS * row;
+        fetch<THREADS>(job.slot + Shape::offset(i), io.directory->stacks[i] + job.expert * Shape::stride(i), min(run * share, all),
+                       min((run + 1) * share, all));
+    }
+    __syncthreads();
+}
 
+template <class Shape> DEVICE u32 pair_of(const Job& job, u32 token) { return token * Shape::USED + (job.choices >> 4 * token & 15); }
+
+// Several tokens' rows are read again for each task, and the weights would drive them out of the cache. So they go to the
+// ROOM bytes of shared memory that are left, if they fit.
+template <u32 THREADS, u32 ROOM, class In> DEVICE In nearby(In input, u32 rows, u8* room) {
+    return ROOM && rows * In::BYTES <= ROOM ? input.template copied<THREADS>(room, rows) : input;
+}
+
+// An item is a run of 32 rows of one job, which is what a group of hidden values needs to be rounded. Blocks take items in
+// turn, with half of their warps on gate and half on up. Those that fetch have no others, which would wait for the link.
+template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& io, u32 tokens) {
+    using Gate = Stream<typename Shape::Gate, true>;
+    using Up = Stream<typename Shape::Up, true>;
+    constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = 32, RUNS = ceil_div(Shape::HIDDEN, ROWS), TOKENS = Shape::TOKENS;
+    constexpr u32 GATE_SUMS = TOKENS * Gate::PARTIALS, SUMS = GATE_SUMS + TOKENS * Up::PARTIALS;
+    static_assert(Shape::Gate::ROWS == ROWS && 8 * TOKENS <= THREADS);
+    const u32 warp = uniform_warp_index(), half = warp / HALF;
     Shared shared;
-    u8* rings[] = {shared.take(Gate::RINGS), shared.take(Up::RINGS)};
-    float* partials[] = {shared.take<float>(Gate::PARTIALS), shared.take<float>(Up::PARTIALS)};
-    const typename Gate::Any gate_input{shared.take(Gate::Any::BYTES)};
-    const typename Up::Any up_input{SAME ? gate_input.base : shared.take(Up::Any::BYTES)};
-    float* inverse = shared.take<float>(Row::NORMS);
-    auto* directory = shared.take<Directory<Shape::COUNT>>(1);
-    Orders* orders = shared.take<Orders>(1);
-    Job* job = shared.take<Job>(1);
+    u8 *gate_rings = shared.take(Gate::RINGS), *up_rings = shared.take(Up::RINGS);
+    // One item's sums are read while the next one's are written.
+    float* partials = shared.take<float>(2 * SUMS);
+    Gate gate{half ? up_rings : gate_rings, nullptr, warp % HALF};
+    Up up{up_rings, nullptr, warp % HALF};
 
-    dependent_release();
-    x.prefetch();
-    auto aside = begin_aside(shared);
-    for (u32 i = threadIdx.x; i < sizeof(*directory) / 8; i += THREADS) ((u64*)directory)[i] = ((const u64*)stored)[i];
-    if (threadIdx.x < sizeof(Orders) / 4) ((u32*)orders)[threadIdx.x] = ((const u32*)io.orders)[threadIdx.x];
-    if (threadIdx.x == 0) *job = {};
-    __syncthreads();
+    // In this order, so that `experts_down` can read the jobs before its own wait.
     dependent_wait();
+    dependent_release();
+    if (threadIdx.x * 128 < sizeof(*io.jobs)) prefetch_l1((u8*)io.jobs + threadIdx.x * 128);
+    if (!ROOM && warp == 1) io.gate_input.warm(0);
+    const u32 resident = io.jobs->resident * RUNS, all = io.jobs->all * RUNS;
+    const auto gate_input = nearby<THREADS, ROOM>(io.gate_input, tokens, shared.next);
+    const u32 fetchers = min(all - resident, resident ? gridDim.x / 2 : gridDim.x), others = gridDim.x - fetchers;
+    const bool fetches = blockIdx.x >= others;
+    const u32 first = blockIdx.x + (fetches ? resident - others : 0), end = fetches ? all : resident, stride = fetches ? fetchers : others;
 
-    if (warp == 0) {
-        const Choice own = route<Shape::COUNT, Shape::USED, Shape::MIXING>(rank, weights, scales);
-        u64 slot = directory->slots[own.expert];
-        const u32 missed = ballot(lane < Shape::USED && !slot), fetchable = missed & ballot(own.expert < directory->pinned);
-        const u32 turn = __popc(fetchable & ((1u << lane) - 1));
-        const bool tries = (fetchable >> lane & 1) && turn < orders->by_link[__popc(missed)];
-        // The host tells which spare a choice went to by counting, so none may be passed over.
-        const u64 spare = tries ? directory->spares[token * orders->spares + turn] : 0;
-        const u32 lacking = ballot(tries && !spare), on_link = ballot(spare) & ((lacking & -lacking) - 1);
-        if (on_link >> lane & 1) slot = spare;
-        if (lane == choice && choice < Shape::USED) *job = {slot, (u32)own.expert, on_link >> lane & 1};
-        if (block == 0 && lane < Shape::USED) {
-            io.picks[token * Shape::USED + lane] = {slot ? (const u8*)slot + Shape::offset(2) : nullptr, own.factor, (u32)own.expert};
-            if (orders->ticket) {
-                Post* post = io.posts + token;
-                post->experts[lane] = own.expert, post->factors[lane] = own.factor;
-                if (lane == 0) post->on_cpu = job->missed = missed & ~on_link, post->on_link = on_link;
-            }
-        }
-    } else {
-        x.warm(token, (threadIdx.x - WARP) * 32);
-    }
-    __syncthreads();
-
-    const u64 slot = job->slot;
-    const bool is_gate = warp < HALF, works = slot;
-    constexpr u32 DOWN_BYTES = Shape::WIDTH * Stream<typename Shape::Down, 1>::ROW_BYTES, DOWN_SHARE = ceil_div(DOWN_BYTES, 128 * RUNS) * 128;
-    const u32 down_start = min(run * DOWN_SHARE, DOWN_BYTES), down_end = min(down_start + DOWN_SHARE, DOWN_BYTES);
-    if (works && job->missed) {
-        NO_UNROLL for (int i = 0; i < 3; i++) {
-            const u32 bytes = i == 0 ? Gate::ROW_BYTES : Up::ROW_BYTES;
-            fetch<THREADS>(slot + Shape::offset(i), directory->stacks[i] + job->expert * Shape::stride(i),
-                           i == 2 ? down_start : first_row * bytes, i == 2 ? down_end : (first_row + rows) * bytes);
-        }
-        __syncthreads();
-    }
-    const u8* gate_rows = (const u8*)slot + Shape::offset(0) + first_row * Gate::ROW_BYTES;
-    const u8* up_rows = (const u8*)slot + Shape::offset(1) + first_row * Up::ROW_BYTES;
-    const Up up{rings[1], partials[1], warp - HALF, up_rows, rows};
-    const Gate gate = is_gate ? Gate{rings[0], partials[0], warp, gate_rows, rows} : Gate{up.rings, up.partials, up.warp, up_rows, rows};
-    const auto values = [&](u32, u32 column) { return four(x, token, column); };
-    // The product aside has long had its first copies.
-    copy_wait();
-    if (works) {
-        if (SAME || is_gate) gate.start();
-        else up.start();
-    }
-    if (works || job->missed) x.template prepare<THREADS>(inverse, token, 1);
-    if (block == 0 && orders->ticket) {
-        for (u32 column = threadIdx.x * 4; job->missed && column < Shape::WIDTH; column += THREADS * 4) {
-            put(io.to_cpu + token * Shape::WIDTH + column, values(0, column));
-        }
-        __syncthreads();
-        if (threadIdx.x == 0) announce(io.posts + token, orders->ticket);
-    }
-    if (works) {
-        fill<Shape::WIDTH, THREADS, 1>(gate_input, 1, values);
-        if constexpr (!SAME) fill<Shape::WIDTH, THREADS, 1>(up_input, 1, values);
-    }
-    if constexpr (!decltype(aside)::REFILLS) aside.template finish<true>(1);
-    if (works) {
-        if (SAME || is_gate) gate.run(gate_input, 0, 1);
-        else up.run(up_input, 0, 1);
-        __syncthreads();
-        float* hidden = io.hidden + (token * Shape::USED + choice) * Shape::HIDDEN + first_row;
-        NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
-            const auto with_bias = [&](int i, float product) {
-                return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[i], job->expert, first_row + row);
+    NO_UNROLL for (u32 item = first, side = 0; item < end; item += stride, side ^= 1) {
+        const Job job = io.jobs->jobs[item / RUNS];
+        float* sums = partials + side * SUMS;
+        const auto multiply = [&](auto& stream, auto input) {
+            const auto rows_of = [&](u64 slot, u32 run) {
+                const u32 offset = (half ? Shape::offset(1) : Shape::offset(0)) + run * ROWS * stream.ROW_BYTES;
+                return Rows{(const u8*)slot + offset, min(ROWS, Shape::HIDDEN - run * ROWS)};
             };
-            hidden[row] = Shape::Activate::of(with_bias(0, Gate::result(partials[0], 0, row)),
-                                              with_bias(1, Up::result(partials[1], 0, row)));
-        }
+            const u32 next = item + stride;
+            stream.next = !fetches && next < end ? rows_of(io.jobs->jobs[next / RUNS].slot, next % RUNS) : Rows{};
+            if (fetches || item == first) stream.start(rows_of(job.slot, item % RUNS));
+            stream.partials = sums + half * GATE_SUMS;
+            stream.template run_each<TOKENS>(input, job.tokens, [](u32 token) { return token; });
+        };
+        if (fetches) fetch_run<Shape, THREADS>(io, job, item % RUNS);
+        if (Shape::SAME_FORMAT || !half) multiply(gate, gate_input);
+        else multiply(up, io.up_input);
+        __syncthreads();
+        if (warp * WARP >= 8 * TOKENS) continue;
+
+        const u32 token = threadIdx.x / 8 % TOKENS, own = threadIdx.x % 8 * 4, column = item % RUNS * ROWS + own;
+        const bool valid = threadIdx.x < 8 * TOKENS && job.tokens >> token & 1 && column < Shape::HIDDEN;
+        const auto activated = [&](float, int i) {
+            const auto with_bias = [&](int matrix, float product) {
+                return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[matrix], job.expert, column + i);
+            };
+            return Shape::Activate::of(with_bias(0, Gate::result(sums, token, own + i)), with_bias(1, Up::result(sums + GATE_SUMS, token, own + i)));
+        };
+        io.hidden.put(pair_of<Shape>(job, token), column, valid ? map(Floats<4>{}, activated) : Floats<4>{}, valid);
     }
-    if constexpr (decltype(aside)::REFILLS) aside.finish(1);
 }
 
 // By one thread of each block. Reads of one line of mapped memory take turns, a round trip each, so only the first block
 // to come asks the host, and the others watch it.
-DEVICE void await_cpu(Exchange io, u32 ticket) {
+template <class Shape> DEVICE void await_cpu(const Exchange<Shape>& io, u32 ticket) {
     if (atomic_exchange(io.relay, ticket) != ticket) {
         await(io.answer, ticket, PATIENCE_NS);
         store_volatile(io.relay + 1, ticket);
@@ -211,52 +109,50 @@ DEVICE void await_cpu(Exchange io, u32 ticket) {
     while (load_volatile(io.relay + 1) != ticket) {}
 }
 
-// Each block takes the same run of rows of all of a token's choices, with some warps for each. blockIdx.y is the token.
-template <class Shape, class End> DEVICE void experts_down(Exchange io, End end) {
-    using Down = Stream<typename Shape::Down, 1>;
-    using In = Input<typename Down::F, Shape::HIDDEN, Shape::USED>;
-    constexpr u32 THREADS = Shape::USED * Down::WARPS * WARP, ROWS = Shape::Down::ROWS;
-    const u32 token = blockIdx.y, warp = uniform_warp_index(), choice = warp / Down::WARPS;
+// Each block takes the same run of rows of all jobs, in TEAMS of warps that take jobs in turn.
+template <class Shape, u32 TEAMS, u32 ROOM, class End> DEVICE void experts_down(const Exchange<Shape>& io, u32 tokens, End end) {
+    using Down = Stream<typename Shape::Down, (TEAMS < Shape::TOKENS * Shape::USED)>;
+    constexpr u32 THREADS = TEAMS * Down::WARPS * WARP, ROWS = Shape::Down::ROWS, USED = Shape::USED;
+    const u32 warp = uniform_warp_index(), team = warp / Down::WARPS;
     const u32 first_row = blockIdx.x * ROWS, rows = max(min((int)ROWS, Shape::WIDTH - (int)first_row), 0);
-
     Shared shared;
-    u8* rings = shared.take(Shape::USED * Down::RINGS);
-    float* partials = shared.take<float>(Shape::USED * Down::PARTIALS);
-    const In input{shared.take(In::BYTES)};
-    // Zero where the CPU has the choice.
-    float* factors = shared.take<float>(Shape::USED);
+    u8* rings = shared.take(TEAMS * Down::RINGS) + team * Down::RINGS;
+    float* partials = shared.take<float>(Shape::TOKENS * USED * Down::PARTIALS);
+    auto& jobs = *shared.take<Jobs<Shape>>(1);
+    Down stream{rings, partials, warp % Down::WARPS};
+    const auto rows_of = [&](u32 job) {
+        return job < jobs.all ? Rows{(const u8*)jobs.jobs[job].slot + Shape::offset(2) + first_row * Down::ROW_BYTES, rows} : Rows{};
+    };
 
     dependent_release();
+    if (rows == 0) return dependent_wait();
     end.prefetch();
     const u32 ticket = io.orders->ticket;
-    dependent_wait();
-    if (rows == 0) return;
-
-    const Pick pick = io.picks[token * Shape::USED + min(lane_index(), Shape::USED - 1)];
-    if (threadIdx.x < Shape::USED) factors[threadIdx.x] = pick.down ? pick.factor : 0.f;
-    const bool needs_cpu = ballot(!pick.down);
-    const u8* down = io.picks[token * Shape::USED + choice].down;
-    const Down stream{rings + choice * Down::RINGS, partials + choice * Down::PARTIALS, warp % Down::WARPS,
-                      down + first_row * Down::ROW_BYTES, down ? rows : 0};
-    // Loads that do not need the picks go first, so that all of them wait together.
-    end.warm(token, first_row);
-    if (threadIdx.x * 32 < Shape::USED * Shape::HIDDEN) warm((u64)io.hidden, token * Shape::USED * Shape::HIDDEN + threadIdx.x * 32);
-    stream.start();
-    fill<Shape::HIDDEN, THREADS, Shape::USED>(input, Shape::USED, [&](u32 choice, u32 column) {
-        return load<4>((u64)io.hidden, (token * Shape::USED + choice) * Shape::HIDDEN + column);
-    });
-    if (stream.rows) stream.run(input, choice, 1);
-    if (needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
+    for (u32 i = threadIdx.x; i < sizeof(jobs) / 16; i += THREADS) ((float4*)&jobs)[i] = load_volatile((const float4*)io.jobs + i);
     __syncthreads();
-    NO_UNROLL for (u32 row = threadIdx.x; row < rows; row += THREADS) {
-        const float from_cpu = needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + first_row + row) : 0.f;
+    if (team < jobs.resident) stream.start(rows_of(team));
+    dependent_wait();
+
+    if (threadIdx.x < tokens) end.warm(threadIdx.x, first_row);
+    const auto hidden = nearby<THREADS, ROOM>(io.hidden, tokens * USED, shared.next);
+    if (team >= jobs.resident) stream.start(rows_of(team));
+    NO_UNROLL for (u32 index = team; index < jobs.all; index += TEAMS) {
+        const Job job = jobs.jobs[index];
+        stream.next = rows_of(index + TEAMS);
+        stream.template run_each<Shape::TOKENS>(hidden, job.tokens, [&](u32 token) { return pair_of<Shape>(job, token); });
+    }
+    if (jobs.needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
+    __syncthreads();
+    NO_UNROLL for (u32 item = threadIdx.x; item < tokens * ROWS; item += THREADS) {
+        const u32 token = Shape::TOKENS == 1 ? 0 : item / ROWS, row = item - token * ROWS, at = first_row + row;
+        if (row >= rows) continue;
+        const float from_cpu = jobs.needs_cpu ? load_volatile(io.from_cpu + token * Shape::WIDTH + at) : 0.f;
         float sum = 0.f;
-        UNROLL for (u32 i = 0; i < Shape::USED; i++) {
-            if (factors[i] == 0.f) continue;
-            const float product = Down::result(partials + i * Down::PARTIALS, 0, row);
-            const u32 expert = io.picks[token * Shape::USED + i].expert, at = first_row + row;
-            sum = fmaf(factors[i], biased<Shape::BIASED, Shape::WIDTH>(product, io.biases[2], expert, at), sum);
+        UNROLL for (u32 i = 0; i < USED; i++) {
+            const auto [expert, factor] = jobs.choices[token * USED + i];
+            if (factor == 0.f) continue;
+            sum = fmaf(factor, biased<Shape::BIASED, Shape::WIDTH>(Down::result(partials, token * USED + i, row), io.biases[2], expert, at), sum);
         }
-        end(token, first_row + row, Floats<1>{sum + from_cpu});
+        end(token, at, Floats<1>{sum + from_cpu});
     }
 }

@@ -2,8 +2,8 @@
 //
 // A block takes consecutive rows of the matrix and cuts them into tasks of about 2 KB: a chunk of one long row, or several
 // short ones. Each warp streams its tasks' raw bytes through a ring of its own in shared memory, so all global loads are
-// 16 bytes wide whatever the format, and the first of them are under way before the kernel waits for its input. Every
-// block computes that input for itself.
+// 16 bytes wide whatever the format, and the first of them are under way before the kernel waits for its input. For one
+// token, every block computes that input for itself. For several, a kernel before has done so once.
 //
 // A Tile has these constants; src/matvec.rs chooses them.
 //   Format, K        of the matrix
@@ -12,7 +12,7 @@
 //   CHUNKS           tasks in a row
 //   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
 //   ALIGNED          whether every task starts at a multiple of 16 bytes
-//   STAGED           whether a `Product` keeps its input in shared memory
+//   STAGED           whether a product may keep its input in shared memory
 #pragma once
 #include "matvec_input.cuh"
 
@@ -27,34 +27,42 @@ struct Shared {
     }
 };
 
-// One warp's share of the products of at most Tile::ROWS rows with T tokens.
-template <class Tile, u32 T> struct Stream {
+// At most Tile::ROWS consecutive rows of a matrix.
+struct Rows {
+    const u8* weights;
+    u32 count;
+};
+
+// One warp's share of the products of some `Rows` with some tokens. With CHAINS, its ring goes on into the `next` ones.
+template <class Tile, bool CHAINS = false> struct Stream {
     using F = typename Tile::Format;
-    using Any = Input<F, Tile::K, 1>;
+    using In = InputOf<Tile>;
     static constexpr u32 LANES = Tile::LANES, CHUNKS = Tile::CHUNKS, WARPS = Tile::WARPS, STAGES = Tile::STAGES;
     static constexpr u32 ROW_BYTES = F::bytes(Tile::K), TASK_ROWS = WARP / LANES, CHUNK_UNITS = LANES * Tile::PER_LANE;
-    static constexpr u32 TASK_BYTES = CHUNKS == 1 ? TASK_ROWS * ROW_BYTES : F::bytes(CHUNK_UNITS * Any::UNIT);
-    static constexpr u32 RINGS = WARPS * STAGES * Tile::STAGE, PARTIALS = T * CHUNKS * Tile::ROWS;
-    static constexpr bool REFILLS = ceil_div(Tile::ROWS, TASK_ROWS) * CHUNKS > STAGES * WARPS;
-    static_assert(CHUNKS == ceil_div(Any::UNITS, CHUNK_UNITS) && (CHUNKS == 1 || TASK_ROWS == 1) && T <= LANES);
+    static constexpr u32 TASK_BYTES = CHUNKS == 1 ? TASK_ROWS * ROW_BYTES : F::bytes(CHUNK_UNITS * In::UNIT);
+    static constexpr u32 RINGS = WARPS * STAGES * Tile::STAGE, PARTIALS = CHUNKS * Tile::ROWS; // The latter for each token
+    static constexpr u32 TURNS = ceil_div(ceil_div(Tile::ROWS, TASK_ROWS) * CHUNKS, WARPS);
+    // Whether a warp's tasks are all the same chunk of their rows, so that its part of the input can stay in registers.
+    static constexpr bool SAME_CHUNK = WARPS % CHUNKS == 0;
+    static_assert(CHUNKS == ceil_div(In::UNITS, CHUNK_UNITS) && (CHUNKS == 1 || TASK_ROWS == 1) && STAGES <= TURNS);
     static_assert(Tile::STAGE >= TASK_BYTES + (Tile::ALIGNED ? 0 : 15) && Tile::STAGE % 16 == 0);
 
     u8* rings;
     float* partials;
     u32 warp;
-    const u8* weights;
-    u32 rows; // 0 for no work
+    Rows own, next;
+    u32 index; // The stage of the next task
 
     static DEVICE u32 row_of(u32 task) { return task / CHUNKS * TASK_ROWS; }
     static DEVICE u32 offset_of(u32 task) { return row_of(task) * ROW_BYTES + task % CHUNKS * TASK_BYTES; }
-    DEVICE u32 skew_of(u32 task) const { return Tile::ALIGNED ? 0 : ((u32)(u64)weights + offset_of(task)) % 16; }
+    static DEVICE u32 skew_of(Rows rows, u32 task) { return Tile::ALIGNED ? 0 : ((u32)(u64)rows.weights + offset_of(task)) % 16; }
     DEVICE u8* stage(u32 index) const { return rings + (warp * STAGES + index) * Tile::STAGE; }
 
     // A row's short last chunk takes the start of the next row along, which nothing reads.
-    DEVICE void request(u32 task, u32 index) const {
-        const int own = lane_index() * 16 - skew_of(task), left = min((int)(rows * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - own;
-        const u8* from = weights + ((int)offset_of(task) + own);
-        if (row_of(task) < rows) {
+    DEVICE void request(Rows rows, u32 task, u32 index) const {
+        const int first = lane_index() * 16 - skew_of(rows, task), left = min((int)(rows.count * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - first;
+        const u8* from = rows.weights + ((int)offset_of(task) + first);
+        if (row_of(task) < rows.count) {
 #if HAS_ASYNC_COPY
             // Through `copy_each`, NVRTC takes up to 7 registers more.
             UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
@@ -69,38 +77,55 @@ template <class Tile, u32 T> struct Stream {
         copy_commit();
     }
 
-    DEVICE void start() const {
-        UNROLL for (u32 index = 0; index < STAGES; index++) request(warp + index * WARPS, index);
+    DEVICE void start(Rows rows) {
+        own = rows, index = 0;
+        UNROLL for (u32 i = 0; i < STAGES; i++) request(rows, warp + i * WARPS, i);
     }
 
-    // Multiplies with `tokens` rows of `input`, from row `first` on, and leaves partial sums for `result`. ARRIVED says
-    // that the rings hold all rows already, so that copies under way are another stream's.
-    template <bool ARRIVED = false, class In> DEVICE void run(In input, u32 first, u32 tokens) const {
-        // Where a warp's tasks are all the same chunk of their rows, one token's values stay in registers.
-        constexpr bool KEEPS = T == 1 && WARPS % CHUNKS == 0, RAGGED = Any::UNITS % CHUNK_UNITS;
-        const u32 lane = lane_index() % LANES, own_row = lane_index() / LANES;
-        const auto place_of = [&](u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane; };
-        typename In::Unit kept[Tile::PER_LANE];
-        UNROLL for (u32 i = 0; KEEPS && i < Tile::PER_LANE; i++) kept[i] = input.read(first, min(place_of(warp, i), Any::UNITS - 1));
+    // The i-th unit that this lane takes in a task, counted from its row's start.
+    static DEVICE u32 place_of(u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane_index() % LANES; }
+    static DEVICE bool is_unit(u32 place) { return In::UNITS % CHUNK_UNITS == 0 || place < In::UNITS; }
+    static DEVICE auto decode(const u8* row, u32 task, u32 i) { return In::decode(row, i * LANES + lane_index() % LANES, place_of(task, i)); }
+    DEVICE auto first_unit(auto input, u32 token, u32 i) const { return input.read(token, min(place_of(warp, i), In::UNITS - 1)); }
 
-        NO_UNROLL for (u32 task = warp, index = 0; row_of(task) < rows; task += WARPS, index = index + 1 == STAGES ? 0 : index + 1) {
-            if constexpr (!ARRIVED) copy_wait<STAGES - 1>();
+    // Calls work(task, valid, row, out, release) as each task arrives. Where this lane has a `valid` row, `row` holds its
+    // weights until `release()`, and token t's partial sum goes to out[t · PARTIALS].
+    template <class Work> DEVICE void each_task(Work work) {
+        const u32 own_row = lane_index() / LANES;
+        NO_UNROLL for (u32 task = warp; CHAINS ? task < TURNS * WARPS : row_of(task) < own.count; task += WARPS, index = index + 1 == STAGES ? 0 : index + 1) {
+            copy_wait<STAGES - 1>();
             __syncwarp();
-            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(task) + own_row * ROW_BYTES;
-            const bool valid = TASK_ROWS == 1 || row_of(task) + own_row < rows;
+            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(own, task) + own_row * ROW_BYTES;
+            const auto release = [&] {
+                __syncwarp();
+                const u32 ahead = task + STAGES * WARPS;
+                if constexpr (CHAINS) request(ahead < TURNS * WARPS ? own : next, ahead % (TURNS * WARPS), index);
+                else if constexpr (TURNS > STAGES) request(own, ahead, index);
+                else copy_commit();
+            };
+            work(task, (TASK_ROWS == 1 && !CHAINS) || row_of(task) + own_row < own.count, row, partials + task % CHUNKS * Tile::ROWS + row_of(task) + own_row, release);
+        }
+        own = next;
+    }
+
+    // Multiplies with the first `tokens` rows of `input`, at most T, and leaves partial sums for `result`. With KEEPS, they
+    // are read once.
+    template <u32 T, bool KEEPS> DEVICE void run(auto input, u32 tokens, u32 first_sum = 0) {
+        static_assert(T <= LANES && (SAME_CHUNK || !KEEPS));
+        const u32 lane = lane_index() % LANES;
+        typename In::Unit kept[T][Tile::PER_LANE];
+        UNROLL for (u32 i = 0; KEEPS && i < T * Tile::PER_LANE; i++) kept[i % T][i / T] = first_unit(input, min(i % T, tokens - 1), i / T);
+        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
             float sums[T] = {};
             UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
                 const u32 place = place_of(task, i);
-                if (!valid || (RAGGED && place >= Any::UNITS)) continue;
-                const auto w = In::decode(row, i * LANES + lane, place);
+                if (!valid || !is_unit(place)) continue;
+                const auto w = decode(row, task, i);
                 UNROLL for (u32 t = 0; t < T; t++) {
-                    if (t == 0 || t < tokens) sums[t] = In::dot(w, KEEPS ? kept[i] : input.read(first + t, place), place, sums[t]);
+                    if (KEEPS || t == 0 || t < tokens) sums[t] = In::dot(w, KEEPS ? kept[t][i] : input.read(t, place), place, sums[t]);
                 }
             }
-            __syncwarp();
-            if constexpr (REFILLS) request(task + STAGES * WARPS, index);
-            else if constexpr (!ARRIVED) copy_commit();
-
+            release();
             // Each exchange halves the sums that a lane carries. The order of additions is the same for every T.
             UNROLL for (u32 carried = T / 2; carried > 0; carried /= 2) {
                 const u32 mask = LANES * carried / T;
@@ -110,10 +135,31 @@ template <class Tile, u32 T> struct Stream {
                 }
             }
             const float sum = warp_sum<LANES / T>(sums[0]);
-            if (valid && lane % (LANES / T) == 0) {
-                partials[(lane / (LANES / T) * CHUNKS + task % CHUNKS) * Tile::ROWS + row_of(task) + own_row] = sum;
+            if (valid && lane % (LANES / T) == 0) out[(first_sum + lane / (LANES / T)) * PARTIALS] = sum;
+        });
+    }
+
+    // The same for the tokens whose bits are set, which are mostly one or two of MOST. Token t has row row_for(t) of `input`
+    // and of the results.
+    template <u32 MOST, class Index> DEVICE void run_each(In input, u32 tokens, Index row_for) {
+        if constexpr (MOST == 1) return run<1, SAME_CHUNK>(input.from(row_for(0)), 1, row_for(0));
+        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
+            decltype(decode(row, task, 0)) w[Tile::PER_LANE];
+            UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
+                if (valid && is_unit(place_of(task, i))) w[i] = decode(row, task, i);
             }
-        }
+            release();
+            NO_UNROLL for (u32 left = tokens; left; left &= left - 1) {
+                const u32 at = row_for(__ffs(left) - 1);
+                float sum = 0.f;
+                UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
+                    const u32 place = place_of(task, i);
+                    if (valid && is_unit(place)) sum = In::dot(w[i], input.read(at, place), place, sum);
+                }
+                sum = warp_sum<LANES>(sum);
+                if (valid && lane_index() % LANES == 0) out[at * PARTIALS] = sum;
+            }
+        });
     }
 
     // The product of a row with a token, once all warps have run.
@@ -124,48 +170,28 @@ template <class Tile, u32 T> struct Stream {
     }
 };
 
-// A block's part of a product, for T tokens from blockIdx.y · T on. It begins as it is made, before `dependent_wait`.
-template <class Tile, u32 THREADS, u32 T, class Row, class End> struct Product {
-    using Own = Stream<Tile, T>;
-    using In = Input<typename Tile::Format, Tile::K, T>;
-    static constexpr bool REFILLS = Own::REFILLS;
-    Row x;
-    End end;
-    u32 first_row, rows;
-    Own stream;
-    In input;
-    float* inverse;
+// Stands in for a `Row` whose tokens `prepare_input` has left in device memory.
+struct Prepared {
+    static constexpr int NORMS = 0;
+    u8* rows;
 
-    DEVICE Product(Shared& shared, u64 matrix, int all_rows, int block, Row x, End end)
-        : x(x), end(end), first_row(block * Tile::ROWS), rows(max(min((int)Tile::ROWS, all_rows - (int)first_row), 0)) {
-        const u32 warp = uniform_warp_index();
-        const u8* weights = (const u8*)matrix + (u64)first_row * Own::ROW_BYTES;
-        stream = {shared.take(Own::RINGS), shared.take<float>(Own::PARTIALS), warp, weights, warp < Tile::WARPS ? rows : 0};
-        input = {shared.take(Tile::STAGED ? In::BYTES : 0)};
-        inverse = shared.take<float>(T * Row::NORMS);
-        x.prefetch();
-        stream.start();
-        end.prefetch();
-    }
-
-    template <bool ARRIVED = false> DEVICE void finish(u32 all_tokens) {
-        if (rows == 0) return;
-        const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
-        if (threadIdx.x * 32 < rows) end.warm(first, first_row + threadIdx.x * 32);
-        x.template prepare<THREADS>(inverse, first, tokens);
-        if constexpr (Tile::STAGED) {
-            fill<Tile::K, THREADS, T>(input, tokens, [&](u32 token, u32 column) { return four(x, first + token, column); });
-            if (stream.rows) stream.template run<ARRIVED>(input, 0, tokens);
-        } else if (stream.rows) {
-            stream.template run<ARRIVED>(Unstaged<typename Tile::Format, Tile::K, Row>{{}, x}, first, tokens);
-        }
-        __syncthreads();
-        NO_UNROLL for (u32 item = threadIdx.x; item < tokens * Tile::ROWS; item += THREADS) {
-            const u32 token = T == 1 ? 0 : item / Tile::ROWS, row = item - token * Tile::ROWS;
-            if (row < rows) end(first + token, first_row + row, Floats<1>{Own::result(stream.partials, token, row)});
-        }
-    }
+    DEVICE void prefetch() const {}
 };
+
+// Gives the input for `tokens` rows of `x` from `first` on. `own` is room for it in shared memory.
+template <class Tile, u32 THREADS, u32 T, bool KEEPS, class Row> DEVICE auto take_input(Row& x, InputOf<Tile> own, float* inverse, u32 first, u32 tokens) {
+    if constexpr (requires { x.rows; }) {
+        const auto stored = InputOf<Tile>{x.rows}.from(first);
+        return KEEPS || !Tile::STAGED ? stored : stored.template copied<THREADS>(own.base, tokens);
+    } else if constexpr (Tile::STAGED) {
+        x.template prepare<THREADS>(inverse, first, tokens);
+        fill<Tile::K, THREADS, T>(tokens, [&](u32 token, u32 column) { return four(x, first + token, column); }, own);
+        return own;
+    } else {
+        x.template prepare<THREADS>(inverse, first, tokens);
+        return Unstaged<Row>{x, first};
+    }
+}
 
 // An `End` that also hands the host what it stores, so that the link works while the product does.
 template <u32 WIDTH, class End> struct Mirrored : End {
@@ -182,18 +208,32 @@ template <u32 WIDTH, class End> DEVICE Mirrored<WIDTH, End> mirrored(End end, u6
     return {end, (const float*)stored, (float*)mirror};
 }
 
-// Stands in for a product where there is none.
-struct Nothing {
-    static constexpr bool REFILLS = false;
-    template <bool ARRIVED = false> DEVICE void finish(u32) {}
-};
-
-// A kernel's whole work for one block.
+// A block's whole work in a product, for T tokens from blockIdx.y · T on.
 template <class Tile, u32 THREADS, u32 T, class Row, class End>
-DEVICE void product(u64 matrix, int all_rows, int block, u32 tokens, Row x, End end) {
+DEVICE void product(u64 matrix, int all_rows, int block, u32 all_tokens, Row x, End end) {
+    using Own = Stream<Tile>;
+    using In = InputOf<Tile>;
+    // Two blocks share a multiprocessor's registers, and three quarters of a thread's may hold its input.
+    constexpr bool KEEPS = Own::SAME_CHUNK && (T == 1 || T * Tile::PER_LANE * sizeof(typename In::Unit) * THREADS <= 96 << 10);
+    const u32 warp = uniform_warp_index(), first_row = block * Tile::ROWS, rows = max(min((int)Tile::ROWS, all_rows - (int)first_row), 0);
+    const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
     Shared shared;
+    Own stream{shared.take(Own::RINGS), shared.take<float>(T * Own::PARTIALS), warp};
+    const In room{shared.take(Tile::STAGED ? T * In::BYTES : 0)};
+    float* inverse = shared.take<float>(T * Row::NORMS);
+
     dependent_release();
-    Product<Tile, THREADS, T, Row, End> own(shared, matrix, all_rows, block, x, end);
+    x.prefetch();
+    stream.start({(const u8*)matrix + (u64)first_row * Own::ROW_BYTES, warp < Tile::WARPS ? rows : 0});
+    end.prefetch();
     dependent_wait();
-    own.finish(tokens);
+    if (rows == 0) return;
+    if (threadIdx.x / T * 32 < rows && threadIdx.x % T < tokens) end.warm(first + threadIdx.x % T, first_row + threadIdx.x / T * 32);
+    const auto input = take_input<Tile, THREADS, T, KEEPS>(x, room, inverse, first, tokens);
+    if (warp < Tile::WARPS) stream.template run<T, KEEPS>(input, tokens);
+    __syncthreads();
+    NO_UNROLL for (u32 item = threadIdx.x; item < tokens * Tile::ROWS; item += THREADS) {
+        const u32 token = T == 1 ? 0 : item / Tile::ROWS, row = item - token * Tile::ROWS;
+        if (row < rows) end(first + token, first_row + row, Floats<1>{Own::result(stream.partials, token, row)});
+    }
 }

@@ -8,7 +8,8 @@ constexpr int PAGE = 256;
 // One sequence's share of a step: rows first_row .. first_row + len, at positions from `start` on.
 struct Part {
     int first_row, len, start;
-    int tentative;    // Whether recurrent state must stay as it is. Such a part has at most 8 rows.
+    u16 tentative;    // Whether recurrent state must stay as it is. Such a part has at most 8 rows.
+    u16 again;        // Whether its rows run again, for the state alone. No kernel then needs to wait for its inputs.
     u64 block;        // The address of its fixed state.
     const u64* pages; // The addresses of its pages.
 };

@@ -181,6 +181,8 @@ impl Driver for Cuda {
         // Only a ceiling: each launch still takes what it asks for.
         let most = attribute(self.device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? - resources.shared;
         call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most as i32))?;
+        // Kernels can share a multiprocessor only if they split its cache alike.
+        call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
         Ok((function as Handle, resources))
     }
 

@@ -22,8 +22,7 @@ pub struct RowTile {
     per_lane: usize,
     stages: usize,
     aligned: bool,
-    /// Whether a product should keep its input in shared memory, and whether this one does.
-    worth_staging: bool,
+    /// Whether a product keeps its input in shared memory.
     staged: bool,
 }
 
@@ -38,9 +37,8 @@ impl RowTile {
         let lanes = cols.div_ceil(unit(format) * per_lane).next_power_of_two().clamp(4, 32);
         // Long rows of floats would crowd out other blocks for nothing where each value is used once, or not fit at all.
         let crowds = cols > 8192 && (rows == 1 || 4 * cols + 2 * RING > info.capabilities.shared_per_block);
-        let (worth_staging, staged) = (!(format.is_float() && crowds), true);
-        let mut tile =
-            RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true, worth_staging, staged };
+        let staged = !(format.is_float() && crowds);
+        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true, staged };
         let steps = [rows * format.bytes(cols), 32 / lanes * format.bytes(cols), tile.task_bytes()];
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
@@ -50,9 +48,14 @@ impl RowTile {
         Ok(tile)
     }
 
-    /// The same for a `Product`, which saves the rings of warps without a task, and perhaps the input.
+    /// The same with no more warps than tasks, which saves the others' rings.
     pub fn lean(self) -> RowTile {
-        RowTile { warps: self.warps.min(self.tasks()), staged: self.worth_staging, ..self }
+        RowTile { warps: self.warps.min(self.tasks()), ..self }
+    }
+
+    /// The same with rings twice as deep, for half as many warps.
+    pub fn deep(self) -> RowTile {
+        RowTile { stages: (2 * self.stages).min(self.tasks().div_ceil(self.warps)), ..self }
     }
 
     /// Whether one piece of code can serve both.
@@ -76,16 +79,26 @@ impl RowTile {
         (self.task_bytes() + if self.aligned { 0 } else { 15 }).next_multiple_of(16)
     }
 
-    /// Bytes of shared memory for the rings, and for the partial sums of `tokens` tokens.
-    pub fn stream_bytes(&self, tokens: usize) -> usize {
-        self.warps * self.stages * self.stage() + (4 * tokens * self.chunks() * self.rows).next_multiple_of(16)
+    /// Bytes of shared memory for the rings.
+    pub fn ring_bytes(&self) -> usize {
+        self.warps * self.stages * self.stage()
     }
 
-    /// Bytes of shared memory for `tokens` rows of input.
-    pub fn input_bytes(&self, tokens: usize) -> usize {
-        let row = if self.format.is_float() { 4 * self.cols } else { self.cols.div_ceil(64) * 88 };
-        if self.staged { (tokens * row).next_multiple_of(16) } else { 0 }
+    /// The same for the partial sums of `tokens` tokens.
+    pub fn sums_bytes(&self, tokens: usize) -> usize {
+        (4 * tokens * self.chunks() * self.rows).next_multiple_of(16)
     }
+
+    /// The same for both and the input.
+    pub fn product_bytes(&self, tokens: usize) -> usize {
+        let input = if self.staged { input_bytes(self.format, self.cols) } else { 0 };
+        self.ring_bytes() + self.sums_bytes(tokens) + tokens * input
+    }
+}
+
+/// Bytes in a row of input for a matrix of this format.
+pub fn input_bytes(format: Format, cols: usize) -> usize {
+    if format.is_float() { 4 * cols } else { (cols.div_ceil(64) * 88).next_multiple_of(16) }
 }
 
 /// Values that a lane decodes at once.
@@ -96,7 +109,7 @@ fn unit(format: Format) -> usize {
 /// The body of a C++ struct.
 impl fmt::Display for RowTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, staged, .. } = self;
+        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, staged } = self;
         let (chunks, stage) = (self.chunks(), self.stage());
         write!(
             f,

@@ -16,7 +16,9 @@ pub struct Part {
     /// The position of its first row in the sequence.
     pub start: i32,
     /// Whether recurrent state must stay as it is. Such a part has at most 8 rows.
-    pub tentative: i32,
+    pub tentative: u16,
+    /// Whether these rows of a tentative part run again, for the state alone. Their inputs are then there already.
+    pub again: u16,
     /// The device address of its fixed state.
     pub block: u64,
     /// The device address of a table of its pages' addresses.

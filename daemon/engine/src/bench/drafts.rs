@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Sequence;
 use crate::runner::{FEW, Result, Runner};
-use crate::serve::draft::{Costs, Drafter};
+use crate::serve::draft::{Costs, Drafter, settle};
 use crate::state::PAGE;
 
 /// Drafting near the start of a sequence.
@@ -83,9 +83,10 @@ fn write(
         if let Some(costs) = &mut costs {
             let reach = if sequence.runner.has_draft_block() { sequence.pages.len() * PAGE - done } else { 0 };
             drafter.guess(&ids, &[], FEW, reach);
-            let guesses = costs.choose(1, &[drafter.offer()])[0];
-            made = drafter.make(guesses, tried[0], |token, index| sequence.guess(token, index))?;
-            tried.extend(&drafter.guesses[..guesses]);
+            let ask = |_, before: &[u32]| sequence.guess(*before.last().unwrap_or(&tried[0]), before.len());
+            let counts;
+            (counts, made) = settle(costs, 1, &mut [&mut drafter], ask)?;
+            tried.extend(&drafter.guesses[..counts[0]]);
         }
         let making = began.elapsed().as_secs_f64();
         sequence.verify(&tried, |best| {
@@ -125,10 +126,12 @@ impl Sequence<'_> {
         Ok(())
     }
 
-    fn guess(&mut self, token: u32, index: usize) -> Result<u32> {
+    fn guess(&mut self, token: u32, index: usize) -> Result<(u32, f32)> {
         let done = self.done;
         self.done += index;
-        let guess = self.step(&[token], |runner, parts| Ok(runner.guess(&mut parts[0], index > 0)?.best()));
+        let guess = self.step(&[token], |runner, parts| {
+            runner.guess(&mut parts[0], index > 0).map(|list| (list.best(), list.lead()))
+        });
         self.done = done;
         guess
     }

@@ -10,7 +10,6 @@ use std::env;
 use hearth_gpu::{Capabilities, Device, Emulation, Nvrtc, Options};
 use hearth_models::{Model, Plugins};
 
-use super::lower::Task;
 use super::{Card, Placed};
 use crate::machine::MachineOptions;
 use crate::plan::Checked;
@@ -37,7 +36,7 @@ fn lowers_and_compiles() {
         let placed =
             Placed::of(&card, plans, None, graph.table.format).unwrap_or_else(|error| panic!("sm_{arch}: {error}"));
         if env::var("HEARTH_ARCH").unwrap() == arch.to_string() {
-            let tasks = placed.few[0][0].tasks.iter().filter(|(task, _)| !matches!(task, Task::Answer(_)));
+            let tasks = placed.few[0][0].tasks.iter().filter(|(task, _)| task.is_work());
             println!("a token's tasks: {:?}", Vec::from_iter(tasks.map(|(_, cost)| cost.kind)));
             println!("bytes in a page and in a block: {:?}", placed.pass.state);
             let programs = placed.few.as_flattened().iter().chain([&placed.pass]);

@@ -244,10 +244,10 @@ impl Cache {
     }
 
     /// After a writing step's last routing. Until the step has ended, nothing may be admitted.
-    pub fn age(&mut self) {
+    pub fn age(&mut self, tokens: f32) {
         if !self.fixed {
             self.credit = [self.credit[1], 0];
-            self.slots.age();
+            self.slots.age(tokens);
             self.missed.retain(|&expert| self.slots.deserves_slot(expert));
             self.wanted = self.slots.wanted();
         }

@@ -7,6 +7,9 @@ use hearth_gpu::Device;
 use hearth_plugin::{Pairing, Sinkhorn};
 use hearth_quant::{Check, Format, Function, Kv, Matrix, Mixing, random};
 
+use super::frame::{Bases, Frame};
+use super::lower::{Lowering, Mode};
+use super::lower_head::Outlet;
 use super::{Card, Model, Placed};
 use crate::cpu::Segment;
 use crate::machine::{GpuOptions, MachineOptions};
@@ -24,7 +27,9 @@ type Case = (Format, fn(Format) -> Plan, &'static str);
 
 /// Experts in each format for a few tokens, with some of them missing. With Q8_0, a pass and the other steps too.
 pub fn check(device: &Device, formats: &[Format]) -> Vec<Check> {
-    check_cases(device, cases(formats))
+    let mut checks = check_cases(device, cases(formats));
+    checks.push(judge("shortlist", shortlist(device)));
+    checks
 }
 
 pub(super) fn cases(formats: &[Format]) -> Vec<Case> {
@@ -55,12 +60,39 @@ fn check_cases(device: &Device, cases: Vec<Case>) -> Vec<Check> {
 
         let check = |((format, body, name), placed): (Case, _)| {
             let name = format!("fused {name}, {}", format.name());
-            compare(&card, placed, [body(format), head(format)], format)
-                .map_or_else(|error| Check::failed(&name, error), |[got, want]| Check::compare(&name, &got, &want))
+            judge(&name, compare(&card, placed, [body(format), head(format)], format))
         };
         Ok(cases.into_iter().zip(placed).map(check).collect())
     };
     run().unwrap_or_else(|error| vec![Check::failed("fused kernels", error)])
+}
+
+fn judge(name: &str, outcome: Result<[Vec<f32>; 2]>) -> Check {
+    outcome.map_or_else(|error| Check::failed(name, error), |[got, want]| Check::compare(name, &got, &want))
+}
+
+/// The 32 largest logits of a head with two or three tokens in a class, as its shortlist has them and as they are.
+fn shortlist(device: &Device) -> Result<[Vec<f32>; 2]> {
+    let (rows, x, stream) = (9001, random::values(WIDTH, 8), device.stream()?);
+    let (head, mut lowering) = (head_of(Format::Q6_K, rows), Lowering::new(device, &[]));
+    let (program, input) = (lowering.program(&head, Mode::Shortlist)?, lowering.dense.place_vector(&x.clone().into()));
+    let (dense, outlet) = (device.alloc(lowering.dense.bytes)?, Outlet::new(device, rows)?);
+    for (offset, bytes) in &lowering.dense.contents {
+        stream.write(dense.address() + *offset as u64, bytes)?;
+    }
+    let bases = Bases { dense: dense.address(), outlet: outlet.address(), ..Bases::default() };
+    let frame = Frame { stream: &stream, bases, buffers: &[], tokens: 1, parts: 0, stamps: None };
+    let frame = Frame { buffers: &[frame.get(input)], ..frame };
+    program.once.iter().try_for_each(|queue| queue(&frame))?;
+    program.tasks.iter().try_for_each(|(task, _)| task.queue(&frame))?;
+    stream.sync()?;
+
+    let (list, pool) = (outlet.shortlist(), Arc::new(Pool::with_level(1, Level::available()[0])));
+    let mut all = Vec::from_iter(Segment::new(head, pool).run(&mut [], &x).iter().copied().zip(0..));
+    all.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let listed =
+        |token| list.tokens.into_iter().flatten().position(|&own| own == token).map_or(0.0, |at| list.logits[at]);
+    Ok(<(Vec<_>, Vec<_>)>::from_iter(all[..32].iter().map(|&(logit, token)| (listed(token), logit))).into())
 }
 
 /// The logits of some steps of one sequence, from the card and from the CPU.
@@ -216,9 +248,12 @@ fn blocks(format: Format) -> Plan {
 }
 
 pub(super) fn head(format: Format) -> Plan {
-    let matrix: Matrix = random::matrix(format, VOCABULARY, WIDTH, 7);
-    let end = End { value: Expr { width: VOCABULARY, term: Term::Result }, out: 1 };
-    plan(Step::Products { x: normed(WIDTH), products: vec![(matrix, end)] }, VOCABULARY)
+    head_of(format, VOCABULARY)
+}
+
+fn head_of(format: Format, rows: usize) -> Plan {
+    let end = End { value: Expr { width: rows, term: Term::Result }, out: 1 };
+    plan(Step::Products { x: normed(WIDTH), products: vec![(random::matrix(format, rows, WIDTH, 7), end)] }, rows)
 }
 
 #[cfg(test)]

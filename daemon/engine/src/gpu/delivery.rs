@@ -97,6 +97,7 @@ KERNEL({THREADS}) begin(const Delivery* from, u64* to, const u8* rows, float* ou
                 len,
                 start,
                 tentative: part.tentative.into(),
+                again: 0,
                 block: part.block.address(),
                 pages: table,
             };
@@ -126,7 +127,8 @@ KERNEL({THREADS}) begin(const Delivery* from, u64* to, const u8* rows, float* ou
         let parts: &mut [hearth_gpu::Part] = bytemuck::cast_slice_mut(&mut self.words[from..to]);
         for part in &mut *parts {
             tokens += part.len as usize;
-            let own = (std::mem::take(&mut part.tentative) != 0).then(|| kept.next()).flatten();
+            part.again = std::mem::take(&mut part.tentative);
+            let own = (part.again != 0).then(|| kept.next()).flatten();
             part.len = own.map_or(0, |own| own.tokens.len() as i32);
         }
         let counts = (tokens, parts.len());

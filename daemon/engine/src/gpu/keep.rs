@@ -14,8 +14,9 @@ impl Model {
             return Ok(());
         }
         let (tokens, parts) = self.delivery.describe_kept(kept, &self.bases);
-        let (stream, body) = (&self.stream, &self.few[usize::from(tokens > 1)][0]);
-        let frame = Frame { stream, bases: self.bases, buffers: &self.buffers[0], tokens, parts, stamps: None };
+        let (stream, several) = (&self.stream, usize::from(tokens > 1));
+        let (body, buffers) = (&self.few[several][0], &self.buffers[several][0]);
+        let frame = Frame { stream, bases: self.bases, buffers, tokens, parts, stamps: None };
         let graph = match self.keeping.entry((tokens, parts)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry

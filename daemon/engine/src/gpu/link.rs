@@ -68,6 +68,11 @@ impl Link {
         Ok(())
     }
 
+    /// Whether it has sent all that the workers have copied, but for the last two chunks.
+    pub fn keeps_up(&self) -> Result<bool> {
+        Ok(self.drained[(self.chunk + CHUNKS - 2) % CHUNKS].is_done()?)
+    }
+
     /// Copies a start of `bytes` into the ring.
     fn stage(&mut self, bytes: &[u8]) -> Result<*const [u8]> {
         const PIECE: usize = 32 << 10;

@@ -94,7 +94,7 @@ impl Model {
 
         let lookups = Lookups::new(device, &placed.pass.lookups)?;
         let Placed { few, pass, guess, buffers, .. } = placed;
-        let buffers = addresses(&few[0], buffers, dense.address());
+        let buffers = few.each_ref().map(|programs| addresses(programs, buffers, dense.address()));
         let outlet = Outlet::new(device, vocabulary)?;
         let (mail, looked) = (mailbox.address(), lookups.address());
         let bases = Bases { dense: dense.address(), mail, looked, outlet: outlet.address(), ..Bases::default() };

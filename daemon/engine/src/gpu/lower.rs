@@ -12,7 +12,7 @@ use super::cache::Layer;
 use super::code::Code;
 use super::dense::Dense;
 use super::frame::{Frame, Fused, Operand};
-use super::lower_few::{Up, aside};
+use super::lower_experts::aside;
 use super::pass::PassExperts;
 use crate::plan::{self, Bounds, Buffer, Cost, End, Expr, Lookup, Plan, Role, Step, View};
 use crate::runner::Result;
@@ -51,8 +51,8 @@ type Queue = Box<dyn Fn(&Frame) -> Result<()>>;
 pub enum Task {
     /// Needs nothing of the host.
     Launch(Queue),
-    /// Routes a few tokens, posts their misses and begins the card's share.
-    Up(Up),
+    /// The kernel before has posted a few tokens' misses.
+    Posted,
     /// The next kernel needs the CPU's share of this expert layer.
     Answer(usize),
     /// The experts of a pass.
@@ -60,12 +60,16 @@ pub enum Task {
 }
 
 impl Task {
+    /// Whether it is the card's work, and not a mark for the host.
+    pub fn is_work(&self) -> bool {
+        !matches!(self, Task::Posted | Task::Answer(_))
+    }
+
     /// Queues it with no help from the host: misses are left to whoever listens for their flags.
     pub fn queue(&self, frame: &Frame) -> Result<()> {
         match self {
             Task::Launch(launch) => launch(frame),
-            Task::Up(up) => up.launch(frame, 0..usize::MAX),
-            Task::Answer(_) => Ok(()),
+            Task::Posted | Task::Answer(_) => Ok(()),
             Task::Experts(_) => unreachable!("a pass runs its experts itself"),
         }
     }
@@ -147,7 +151,7 @@ impl<'a> Lowering<'a> {
             redone: vec![],
         };
         let (cost, bounds) = Default::default();
-        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, cost, bounds };
+        let mut writer = Writer { all: self, plan, mode, program, step: 0, layer, spread: false, cost, bounds };
         for (index, step) in plan.steps.iter().enumerate() {
             // A step that runs inside the next one has its cost counted there.
             let (own, carried) = (step.cost(), writer.cost);
@@ -176,6 +180,8 @@ pub struct Writer<'a, 'd> {
     /// The step being written, and the index of the next layer with experts.
     pub step: usize,
     pub layer: usize,
+    /// Whether the last launch has one block on each multiprocessor.
+    pub spread: bool,
     cost: Cost,
     bounds: OnceCell<Bounds>,
 }
@@ -229,6 +235,7 @@ impl Writer<'_, '_> {
     }
 
     pub fn insert(&mut self, task: Task) {
+        self.spread &= !task.is_work();
         self.program.tasks.push((task, self.cost));
         self.cost = Cost::none(self.cost.kind);
     }

@@ -3,14 +3,15 @@
 use hearth_gpu::{Device, Error, HostBuffer, Launch};
 use hearth_quant::Matrix;
 
+use super::code::Code;
 use super::frame::Operand;
 use super::lower::{ROW_THREADS, Writer};
 use crate::logits::{Logits, RUN, Shortlist};
-use crate::plan::{End, Expr, Step, Term};
+use crate::plan::{End, Expr, Step, Term, Vector};
 use crate::runner::{FEW, Result};
 
-/// Tokens on a shortlist. With a warp for each, they keep the largest card's memory busy.
-const CLASSES: usize = 2048;
+/// Tokens on a shortlist.
+const CLASSES: usize = 4096;
 
 /// Mapped memory that heads write to: the values of [`FEW`] rows of logits and then their maxima, or one shortlist.
 pub struct Outlet {
@@ -78,20 +79,26 @@ impl Writer<'_, '_> {
             return Err(Error::Unsupported("a draft block whose head does not end in a plain product".into()).into());
         };
         let sketch = Operand::Dense(self.all.dense.reserve(rows * (cols.next_multiple_of(1024) / 4 + 4)));
+        let columns = self.all.dense.place_vector(&means_and_deviations(matrix));
         let (classes, threads) = (rows.min(CLASSES), ROW_THREADS.to_string());
         let warps = |count: usize| Launch::new([count.div_ceil(ROW_THREADS / 32), 1, 1], ROW_THREADS);
+        let head = |code: &mut Code| {
+            let (weights, [columns, sketch]) =
+                (code.weights(&matrix.data), [columns, sketch].map(|it| code.argument(it)));
+            format!("(const u8*){weights}, {columns}, (Sketch<{cols}, {rows}>*){sketch}")
+        };
 
         let mut code = self.code();
-        let (weights, at) = (code.weights(&matrix.data), code.argument(sketch));
-        let body = format!("draw_sketch<{format:?}>((const u8*){weights}, (Sketch<{cols}, {rows}>*){at});");
+        let call = head(&mut code);
+        let body = format!("draw_sketch<{format:?}>({call});");
         let kernel = code.kernel("sketch", "shortlist.cuh", &threads, &body);
         let kernel = self.fused(kernel);
         self.program.once.push(Box::new(move |frame| kernel.launch(frame, warps(rows), 0)));
 
         let mut code = self.code();
-        let (weights, at, x) = (code.weights(&matrix.data), code.argument(sketch), code.row(x));
+        let (call, x) = (head(&mut code), code.row(x));
         let body = format!(
-            "shortlist<{format:?}, {rows}, {classes}>((const u8*){weights}, (Sketch<{cols}, {rows}>*){at}, {x}, (float*){});",
+            "shortlist<{format:?}, {rows}, {classes}>({call}, {x}, (float*){});",
             code.argument(Operand::Outlet)
         );
         let kernel = code.kernel("likeliest", "shortlist.cuh", &format!("{threads}, 2"), &body);
@@ -99,4 +106,19 @@ impl Writer<'_, '_> {
         self.push(move |frame| kernel.launch(frame, warps(classes).dependent(), 0));
         Ok(())
     }
+}
+
+/// Those of each column, by a sample of the rows.
+fn means_and_deviations(matrix: &Matrix) -> Vector {
+    let sample = (0..matrix.rows).step_by(matrix.rows.div_ceil(512));
+    let (count, [mut row, mut means, mut squares]) = (sample.len() as f32, [(); 3].map(|()| vec![0.0; matrix.cols]));
+    for index in sample {
+        matrix.format.decode(matrix.row(index), &mut row);
+        for ((value, mean), square) in row.iter().zip(&mut means).zip(&mut squares) {
+            *mean += value / count;
+            *square += value * value / count;
+        }
+    }
+    let deviations = means.iter().zip(squares).map(|(mean, square)| (square - mean * mean).max(1e-12).sqrt());
+    means.iter().copied().chain(deviations).collect()
 }

@@ -1,5 +1,6 @@
 //! Mapped memory through which the card hands misses to the CPU and gets the results back.
 
+use std::mem::offset_of;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
@@ -81,8 +82,10 @@ impl Mailbox {
     /// A token's post, once the card has made it in the step with this ticket.
     pub fn post(&self, layer: usize, token: usize, ticket: u32) -> Option<Post> {
         let offset = self.places.posts(layer) + token * size_of::<Post>();
-        // SAFETY: the ticket is written last, and the post not again before the next step.
-        (self.flag(offset).load(Acquire) == ticket).then(|| unsafe { self.view(offset, 1)[0] })
+        let marked = |flag: usize| self.flag(offset + flag).load(Acquire) == ticket;
+        // SAFETY: the tickets are written last, and the post not again before the next step.
+        (marked(offset_of!(Post, ticket)) && marked(offset_of!(Post, row_ticket)))
+            .then(|| unsafe { self.view(offset, 1)[0] })
     }
 
     pub fn answer(&self, layer: usize, ticket: u32) {
@@ -91,7 +94,7 @@ impl Mailbox {
 
     /// Whether a kernel gave up waiting for this layer's answer. Asking resets it.
     pub fn was_late(&self, layer: usize) -> bool {
-        self.flag(self.places.answer(layer) + std::mem::offset_of!(Answer, late)).swap(0, Acquire) != 0
+        self.flag(self.places.answer(layer) + offset_of!(Answer, late)).swap(0, Acquire) != 0
     }
 
     /// Whether a running kernel and the host see each other's flags. Some drivers show a write only at their next call,
@@ -100,8 +103,9 @@ impl Mailbox {
     pub fn probe(&self, stream: &Stream, meanwhile: impl FnOnce() -> Result<()>) -> Result<bool> {
         let (ticket, patience) = (u32::MAX, Duration::from_millis(100));
         let text = format!(
-            "#include \"few_experts.cuh\"
-KERNEL(1) probe(Post* post, Answer* answer) {{ announce(post, {ticket}u), await(answer, {ticket}u, {}); }}",
+            "#include \"mail.cuh\"
+KERNEL(1) probe(Post* post, Answer* answer) {{
+    announce(&post->row_ticket, {ticket}u), announce(&post->ticket, {ticket}u), await(answer, {ticket}u, {});\n}}",
             patience.as_nanos()
         );
         let kernel = stream.device().compile(&[Source::new("probe", text)])?.remove(0);

@@ -13,7 +13,6 @@ use super::cache::{Cache, Layer};
 use super::mailbox::{Mailbox, SHARED_PASS};
 use super::pins::Pins;
 use super::spares::SPARES;
-use crate::runner::FEW;
 
 /// An expert with this many tokens keeps the CPU's arithmetic busy for about as long as reading it takes.
 const TOKENS_PER_READ: f64 = 6.0;
@@ -25,6 +24,9 @@ const COPYING: f64 = 1.0;
 const CPU_START: f64 = 1.5e6;
 const LINK_START: f64 = 2e5;
 
+/// Steps for which spares are held without being needed.
+const SPARES_STAY: u32 = 64;
+
 pub struct Misses {
     pub mailbox: Mailbox,
     pub pool: Arc<Pool>,
@@ -34,10 +36,10 @@ pub struct Misses {
     fixed: bool,
     /// Seconds for a byte of an expert on the link.
     link: f64,
-    /// The same on the CPU, in a writing step and, by [`work`], in a pass.
+    /// The same on the CPU, by [`work`], in a writing step and in a pass.
     cpu: [f64; 2],
-    /// The spares that each token has in this step.
-    spares: u8,
+    /// The spares that a layer has, and the steps since one needed that many.
+    spares: (usize, u32),
     /// Lookups that hit, that the CPU served, and that went over the link.
     pub counts: [u64; 3],
 }
@@ -47,10 +49,27 @@ fn work(tokens: usize) -> f64 {
     (0.5 + tokens as f64 / TOKENS_PER_READ).max(1.0)
 }
 
+/// The same for some routes, in bytes.
+fn bytes_of(layer: &Layer, routes: &[Route]) -> f64 {
+    let mut counts = vec![0; layer.count()];
+    routes.iter().for_each(|route| counts[route.expert as usize] += 1);
+    counts.into_iter().filter(|&count| count > 0).map(work).sum::<f64>() * layer.slot_bytes as f64
+}
+
 impl Misses {
     pub fn new(mailbox: Mailbox, pool: Arc<Pool>, link: f64, fixed: bool) -> Misses {
         let kernels = Kernels::new(pool.clone());
-        Misses { mailbox, pool, kernels, routes: vec![], fixed, link, cpu: [link / 2.0; 2], spares: 0, counts: [0; 3] }
+        Misses {
+            mailbox,
+            pool,
+            kernels,
+            routes: vec![],
+            fixed,
+            link,
+            cpu: [link / 2.0; 2],
+            spares: (0, 0),
+            counts: [0; 3],
+        }
     }
 
     /// Bytes a second of experts: on the link, and on the CPU in a writing step and in a pass.
@@ -60,27 +79,28 @@ impl Misses {
 
     /// What to tell the card in a writing step of `tokens` tokens.
     pub fn orders(&mut self, layers: &[Layer], tokens: usize, ticket: u32) -> Orders {
-        // Spares hold no experts, so there are few: two for a token, and one where tokens are more than two.
-        let most = if self.fixed {
-            0
-        } else if tokens <= 2 {
-            2
-        } else {
-            SPARES / FEW
-        };
+        // Spares hold no experts, so there are few.
+        let most = if self.fixed { 0 } else { SPARES.min(2 + tokens / 2) };
         let (bytes, used) = layers.first().map_or((0.0, 0), |layer| (layer.slot_bytes as f64, layer.used));
-        let time = |count: usize, start: f64, rate: f64| {
-            if count == 0 { 0.0 } else { (start + (count * tokens) as f64 * bytes) * rate }
-        };
+        let time =
+            |count: usize, start: f64, rate: f64| if count == 0 { 0.0 } else { (start + count as f64 * bytes) * rate };
         let by_link = std::array::from_fn(|misses| {
+            let misses = misses.min(tokens * used);
             let time =
                 |&sent: &usize| time(sent, LINK_START, self.link).max(time(misses - sent, CPU_START, self.cpu[0]));
             // The CPU gets some of many misses, or its speed might never be measured again.
-            let shares = 0..=most.min(misses.min(used) - usize::from(misses > 2 && used > 0));
+            let shares = 0..=most.min(misses - usize::from(misses > 2));
             shares.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(0) as u8
         });
-        self.spares = by_link.into_iter().max().unwrap_or(0);
-        Orders { ticket, spares: self.spares, by_link }
+        // Steps of several sizes take turns, and an expert has to leave for each spare that comes back.
+        let (needed, (held, since)) = (usize::from(by_link.into_iter().max().unwrap_or(0)), self.spares);
+        self.spares = if needed >= held || since > SPARES_STAY { (needed, 0) } else { (held, since + 1) };
+        Orders { ticket, by_link }
+    }
+
+    /// The spares that each layer needs for the last orders.
+    pub fn spares(&self) -> usize {
+        self.spares.0
     }
 
     /// Computes the CPU's share of a writing step's layer, and counts all its uses.
@@ -100,10 +120,11 @@ impl Misses {
             let started = Instant::now();
             self.experts(layer, posts.len(), &routes);
             self.mailbox.answer(index, ticket);
-            learn(&mut self.cpu[0], started, CPU_START + (routes.len() * layer.slot_bytes) as f64);
+            learn(&mut self.cpu[0], started, CPU_START + bytes_of(layer, &routes));
         }
         self.routes = routes;
-        for (token, post) in posts.iter().enumerate() {
+        let mut spares = 0..;
+        for post in posts {
             let [on_cpu, on_link] = [post.on_cpu, post.on_link].map(|bits| u64::from(bits.count_ones()));
             self.counts[0] += used as u64 - on_cpu - on_link;
             self.counts[1] += on_cpu;
@@ -111,12 +132,8 @@ impl Misses {
             for (choice, &expert) in post.experts[..used].iter().enumerate() {
                 cache.used(first + usize::from(expert), (post.on_cpu | post.on_link) >> choice & 1 == 1);
             }
-            for (spare, choice) in (0..used).filter(|choice| post.on_link >> choice & 1 == 1).enumerate() {
-                cache.fetched(
-                    index,
-                    token * usize::from(self.spares) + spare,
-                    first + usize::from(post.experts[choice]),
-                );
+            for (choice, spare) in (0..used).filter(|choice| post.on_link >> choice & 1 == 1).zip(&mut spares) {
+                cache.fetched(index, spare, first + usize::from(post.experts[choice]));
             }
         }
     }
@@ -165,10 +182,7 @@ impl Misses {
     pub fn compute(&mut self, layer: &Layer, tokens: usize, routes: &[Route]) {
         let started = Instant::now();
         self.experts(layer, tokens, routes);
-        let mut counts = vec![0; layer.count()];
-        routes.iter().for_each(|route| counts[route.expert as usize] += 1);
-        let reads: f64 = counts.into_iter().filter(|&count| count > 0).map(work).sum();
-        learn(&mut self.cpu[1], started, reads * layer.slot_bytes as f64);
+        learn(&mut self.cpu[1], started, bytes_of(layer, routes));
     }
 
     fn experts(&mut self, layer: &Layer, tokens: usize, routes: &[Route]) {

@@ -23,6 +23,7 @@ mod link;
 mod load;
 mod lookups;
 mod lower;
+mod lower_experts;
 mod lower_few;
 mod lower_head;
 mod lower_sparse;

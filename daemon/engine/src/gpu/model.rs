@@ -34,7 +34,7 @@ pub struct Model {
     /// The body and the head for one token, and the same for several.
     pub(super) few: [[Program; 2]; 2],
     /// The addresses of their buffers.
-    pub(super) buffers: [Vec<u64>; 2],
+    pub(super) buffers: [[Vec<u64>; 2]; 2],
     pub(super) pass: Program,
     pub(super) guesser: Option<Guesser>,
     pub(super) bases: Bases,

@@ -103,7 +103,7 @@ impl Writer<'_, '_> {
         let answer = Operand::Mail(places.answer(self.layer));
         let mut code = self.code();
         let body = format!("await((Answer*){}, n, PATIENCE_NS);", code.argument(answer));
-        let kernel = code.kernel("experts_wait", "few_experts.cuh", "1", &body);
+        let kernel = code.kernel("experts_wait", "mail.cuh", "1", &body);
         let wait = self.fused(kernel);
 
         let mut code = self.code();
@@ -180,6 +180,10 @@ impl PassExperts {
 
         let (routes, ticket) = (misses.split_pass(&layer, cache.link.pins(), tokens, &mut absent), helper.ticket);
         let shared = !routes.is_empty();
+        // The workers do one thing at a time, and the link must not wait for them.
+        if absent.iter().any(|&expert| !layer.is_pinned(cache.link.pins(), expert)) {
+            send(cache, &std::mem::take(&mut absent))?;
+        }
         helper.busy = Some(helper.scope.spawn(move || {
             if shared {
                 misses.compute(&layer, tokens, &routes);

@@ -21,7 +21,7 @@ const SHORTEST_PASS: usize = 128;
 /// Layers leave the card until there is room for this context, unless the user has named one.
 const USUAL_CONTEXT: usize = 32768;
 /// Tokens that share a read of the weights. More would be bound by arithmetic, and take several reads instead.
-const TOGETHER: usize = 4;
+pub const TOGETHER: usize = 4;
 
 /// The part of a model from one cut on, lowered for a card but not yet on it.
 pub struct Placed<'a> {
@@ -95,7 +95,8 @@ impl<'a> Placed<'a> {
         let pass = lowering.program(&plans[0], Mode::Pass)?;
         let stance = guess.as_ref().map(|guess| guess.stance);
         let guess = guess.map(|guess| Lowered::new(&mut lowering, &guess, &pass)).transpose()?;
-        let buffers = few[0].each_ref().map(|program| lowering.dense.reserve(program.layout(FEW, FEW).1));
+        let bytes = |program: &Program| program.layout(FEW, FEW).1;
+        let buffers = [0, 1].map(|index| lowering.dense.reserve(bytes(&few[0][index]).max(bytes(&few[1][index]))));
         let description = lowering.dense.reserve(delivery::DESCRIPTION_BYTES);
         let input = (input, plans[0].widths[plans[0].input]);
         Ok(Placed { cut: 0, stance, lowering, few, pass, guess, description, buffers, input })

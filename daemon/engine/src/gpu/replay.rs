@@ -190,7 +190,7 @@ impl Simulated {
             (0..spares.min((missed.len() + 1) / 3)).for_each(|spare| cache.fetched(index, spare, missed[spare]));
             hits += used.len() - missed.len();
         }
-        cache.age();
+        cache.age(1.0);
         hits
     }
 }

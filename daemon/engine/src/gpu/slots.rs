@@ -9,7 +9,7 @@ use std::ops::Range;
 /// An expert's index among those of all layers.
 pub type Expert = usize;
 
-/// Steps after which a use counts half, in the recent count and in the lasting one.
+/// Tokens of a sequence after which a use counts half, in the recent count and in the lasting one.
 const HALF_LIVES: [f32; 2] = [16.0, 1024.0];
 /// The lasting count's weight. It decides among experts that have not been used lately.
 const LASTING: f32 = 1.0 / 256.0;
@@ -209,9 +209,9 @@ impl Slots {
         }
     }
 
-    /// Ends a step: counts decay, and the least used experts leave until the reserve is whole.
-    pub fn age(&mut self) {
-        let kept = HALF_LIVES.map(|steps| 0.5f32.powf(1.0 / steps));
+    /// Ends a step of so many `tokens` a sequence: counts decay, and the least used experts leave until the reserve is whole.
+    pub fn age(&mut self, tokens: f32) {
+        let kept = HALF_LIVES.map(|half_life| 0.5f32.powf(tokens / half_life));
         // The floor keeps counts from becoming subnormal, which is slow.
         self.counts.iter_mut().for_each(|counts| *counts = [0, 1].map(|i| counts[i] * kept[i] + 1e-30));
         for index in 0..self.classes.len() {
@@ -313,7 +313,7 @@ mod tests {
                 slots.arrived(expert);
             }
         }
-        slots.age();
+        slots.age(1.0);
     }
 
     #[test]

@@ -34,7 +34,7 @@ impl Spares {
         self.lent.as_flattened_mut().iter_mut().filter_map(Option::take).for_each(|slot| slots.take_back(slot));
     }
 
-    /// Notes what the card has put into a spare. Where two tokens fetched the same expert, one stays a spare.
+    /// Notes what the card has put into a spare. Where that expert is on its way to another slot, it stays a spare.
     pub fn filled(&mut self, slots: &mut Slots, layer: usize, index: usize, expert: usize) -> bool {
         self.lent[layer][index].take_if(|slot| slots.adopt(*slot, expert)).is_some()
     }

@@ -51,24 +51,21 @@ impl Staging {
         multiply: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
         let (layer, link) = (&cache.layers[layer], &mut cache.link);
-        // Pinned experts take turns with the others, so that the link has work while the workers copy.
-        let (pinned, pageable): (Vec<usize>, Vec<usize>) =
-            experts.iter().partition(|&&expert| layer.is_pinned(link.pins(), expert));
-        let places = |some: Vec<usize>| {
-            Vec::from_iter(some.iter().enumerate().map(|(index, &expert)| ((index << 16) / some.len(), expert)))
-        };
-        let mut order = [places(pinned), places(pageable)].concat();
-        order.sort_by_key(|&(place, _)| place);
-        let experts = Vec::from_iter(order.into_iter().map(|(_, expert)| expert));
         layer.fetch(link.pool(), experts.iter().copied());
-        let groups = experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes);
+        // Workers copy the experts that are not pinned, so those go first, with pinned ones only to keep the link busy.
+        // It then has the rest to do while the workers compute their share.
+        let (mut pinned, mut pageable): (Vec<usize>, Vec<usize>) =
+            experts.iter().partition(|&&expert| layer.is_pinned(link.pins(), expert));
+        let (groups, mut was_pinned) = (experts.len().div_ceil((self.group_bytes - TABLE) / layer.slot_bytes), false);
         for group in experts.chunks(experts.len().div_ceil(groups.max(1)).max(1)) {
             let ([filled, read], start) =
                 (&self.groups[self.next], self.lease.address() + (self.next * self.group_bytes) as u64);
             self.next = (self.next + 1) % self.groups.len();
             link.stream().wait_for(read)?;
             let mut table = vec![0u64; layer.count()];
-            for (index, &expert) in group.iter().enumerate() {
+            for index in 0..group.len() {
+                was_pinned = pageable.is_empty() || !pinned.is_empty() && !was_pinned && link.keeps_up()?;
+                let expert = if was_pinned { pinned.pop() } else { pageable.pop() }.expect("there are as many");
                 table[expert] = start + (TABLE + index * layer.slot_bytes) as u64;
                 layer.send(link, expert, table[expert])?;
             }

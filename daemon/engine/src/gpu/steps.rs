@@ -21,7 +21,7 @@ const COPIES_UNDER_WAY: usize = 3;
 fn queue(program: &Program, frame: &Frame, mut run: impl FnMut(&Task) -> Result<()>) -> Result<()> {
     program.tasks.iter().try_for_each(|(task, cost)| {
         run(task)?;
-        if matches!(task, Task::Answer(_)) { Ok(()) } else { frame.stamp(*cost) }
+        if task.is_work() { frame.stamp(*cost) } else { Ok(()) }
     })
 }
 
@@ -38,13 +38,14 @@ impl Model {
     pub(super) fn write(&mut self, parts: &[Part], tokens: usize, guess: bool) -> Result<()> {
         let (cache, misses, stream, stamps) = (&mut self.cache, &mut self.misses, &self.stream, self.stamps.as_ref());
         let own = self.guesser.as_ref().map_or(cache.layers.len(), |guesser| guesser.layers.start);
+        let several = usize::from(tokens > 1);
         let ([body, head], buffers, delivery, layers) = match self.guesser.as_mut().filter(|_| guess) {
             Some(guesser) => (&guesser.programs, &guesser.buffers, &mut guesser.delivery, guesser.layers.clone()),
-            None => (&self.few[usize::from(tokens > 1)], &self.buffers, &mut self.delivery, 0..own),
+            None => (&self.few[several], &self.buffers[several], &mut self.delivery, 0..own),
         };
         let ticket = if cache.slots.all_resident() { 0 } else { self.ticket };
         let orders = misses.orders(&cache.layers, tokens, ticket);
-        delivery.describe(orders, parts, || cache.patches(tokens * usize::from(orders.spares)), &mut self.bases)?;
+        delivery.describe(orders, parts, || cache.patches(misses.spares()), &mut self.bases)?;
         let frame = Frame { stream, bases: self.bases, buffers: &buffers[0], tokens, parts: parts.len(), stamps };
         let queue_step = |run: &mut dyn FnMut(&Task) -> Result<()>| {
             delivery.begin(&frame, frame.buffers[body.input])?;
@@ -64,11 +65,7 @@ impl Model {
             }
         } else {
             queue_step(&mut |task| match task {
-                Task::Up(up) => {
-                    up.launch(&frame, 0..1)?;
-                    stream.record(&self.answered)?;
-                    up.launch(&frame, 1..usize::MAX)
-                }
+                Task::Posted => Ok(stream.record(&self.answered)?),
                 Task::Answer(layer) => waiter.serve(*layer, Some(&self.answered)),
                 task => task.queue(&frame),
             })?;
@@ -77,7 +74,7 @@ impl Model {
         match ticket {
             0 => misses.counts[0] += cache.layers[layers].iter().map(|layer| (tokens * layer.used) as u64).sum::<u64>(),
             _ if guess => {}
-            _ => cache.age(),
+            _ => cache.age(tokens as f32 / parts.len() as f32),
         }
         stream.sync()?;
         self.check_answers()
@@ -125,12 +122,13 @@ impl Model {
             })
         })?;
         for rows in wanted.chunks(FEW) {
-            let (head, bytes) = (&self.few[usize::from(rows.len() > 1)][1], self.pass.output_bytes);
+            let (several, bytes) = (usize::from(rows.len() > 1), self.pass.output_bytes);
+            let (head, own) = (&self.few[several][1], &self.buffers[several][1]);
             for (index, &row) in rows.iter().enumerate() {
                 let from = buffers[self.pass.output] + (row * bytes) as u64;
-                self.stream.copy(self.buffers[1][head.input] + (index * bytes) as u64, from, bytes)?;
+                self.stream.copy(own[head.input] + (index * bytes) as u64, from, bytes)?;
             }
-            let (stream, buffers, stamps) = (&self.stream, &self.buffers[1], self.stamps.as_ref());
+            let (stream, buffers, stamps) = (&self.stream, own, self.stamps.as_ref());
             let frame = Frame { stream, bases: self.bases, buffers, tokens: rows.len(), parts: 0, stamps };
             queue_head(head, &frame)?;
             self.stream.sync()?;

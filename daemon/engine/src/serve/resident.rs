@@ -7,8 +7,8 @@ use hearth_models::Model;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{Activity, Cache, Folder, Shelf, State, common};
-use super::device::{Machine, Runner};
-use super::draft::Costs;
+use super::device::{Machine, Part, Runner};
+use super::draft::{Costs, settle};
 use super::schedule::{self, Cut, STALL, Schedule};
 use super::sequence::Sequence;
 use super::{Counters, EngineError, ModelSettings, ModelStatus};
@@ -200,15 +200,17 @@ impl Resident {
     fn add_guesses(&mut self, shares: &mut [usize], sure: usize) -> Result<(usize, f64), Error> {
         let has_block = self.runner.has_draft_block();
         self.sequences.iter_mut().zip(&*shares).for_each(|(sequence, &share)| sequence.guess(share, has_block));
-        let offers: Vec<_> = self.sequences.iter().map(|sequence| sequence.drafter.offer()).collect();
         // On the CPU a seed repeats a reply, as long as the sizes of its steps do not follow the clock.
         let timeless = !self.runner.on_card() && self.sequences.iter().any(|sequence| sequence.seeded);
-        let counts = if timeless { Costs::new().choose(sure, &offers) } else { self.costs.choose(sure, &offers) };
-        let (began, mut made) = (Instant::now(), 0);
-        for ((sequence, share), count) in self.sequences.iter_mut().zip(shares).zip(counts) {
-            made += sequence.make_guesses(count, &mut self.runner)?;
-            *share += count;
-        }
+        let (began, costs) = (Instant::now(), if timeless { &mut Costs::new() } else { &mut self.costs });
+        let (mut drafters, mut parts): (Vec<_>, Vec<_>) = self.sequences.iter_mut().map(Sequence::drafting).unzip();
+        let (counts, made) = settle(costs, sure, &mut drafters, |index, before| {
+            let first = parts[index].as_mut().expect("a sequence that is writing has its state");
+            let tokens = before.last().map_or(first.tokens, std::slice::from_ref);
+            let mut part = Part { tokens, start: first.start + before.len(), block: first.block, ..*first };
+            self.runner.guess(&mut part, !before.is_empty()).map(|list| (list.best(), list.lead()))
+        })?;
+        shares.iter_mut().zip(counts).for_each(|(share, count)| *share += count);
         Ok((made, began.elapsed().as_secs_f64()))
     }
 

@@ -10,13 +10,12 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender, unbounded_channel};
 
 use super::cache::{Ending, Found};
-use super::device::{Part, Region, Runner};
+use super::device::{Part, Region};
 use super::draft::Drafter;
 use super::sample::{Sampler, logprobs};
 use super::schedule::{Cut, Demand};
 use super::{EngineError, Event, Events, Finish, Request, Token, Usage};
 use crate::logits::Row;
-use crate::runner::Error;
 use crate::state::PAGE;
 
 /// The most logits that one step gives for scoring a prompt: 64 MiB.
@@ -146,13 +145,11 @@ impl Sequence {
         self.drafter.guess(&self.tokens, &forced, most, reach);
     }
 
-    /// See [`Drafter::make`].
-    pub fn make_guesses(&mut self, count: usize, runner: &mut Runner) -> Result<usize, Error> {
-        let (Some(block), pages, done) = (&mut self.block, &self.pages, self.done) else { return Ok(0) };
-        self.drafter.make(count, self.tokens[self.tokens.len() - 1], |token, index| {
-            let mut part = Part { tokens: &[token], start: done + index, pages, block, outputs: 1, tentative: false };
-            Ok(runner.guess(&mut part, index > 0)?.best())
-        })
+    /// Its drafter, and the part from which a draft block would guess.
+    pub fn drafting(&mut self) -> (&mut Drafter, Option<Part<'_>>) {
+        let (tokens, start, pages) = (&self.tokens[self.tokens.len() - 1..], self.done, &self.pages[..]);
+        let part = |block| Part { tokens, start, pages, block, outputs: 1, tentative: false };
+        (&mut self.drafter, self.block.as_mut().map(part))
     }
 
     /// How many of its next `share` tokens need logits. Those past its last are guesses.

@@ -6,11 +6,19 @@ use crate::runner::FEW;
 /// What a further token is taken to add at first, in steps of one token.
 const PRIOR: f64 = 0.25;
 /// The same for a guess of the draft block.
-const BLOCK_PRIOR: f64 = 0.15;
+const BLOCK_PRIOR: f64 = 0.1;
 /// Of the steps that could go either way, one in this many tries the next best length or none: costs may change.
 const TRIAL: u32 = 24;
 /// After this many comparisons the prior counts for little.
-const SETTLED: u32 = 8;
+const SETTLED: u32 = 16;
+
+/// One sequence's guesses.
+pub struct Offer {
+    /// For each, the chance that it is right along with those before it.
+    pub chances: Vec<f64>,
+    /// How many of them are there. The draft block has yet to make the others.
+    pub ready: usize,
+}
 
 /// One model's measured costs. A step's time also moves with its depth, the expert cache and other programs, so only
 /// steps that follow each other are compared.
@@ -56,34 +64,40 @@ impl Costs {
         self.block += (price.min(2.0 * self.block) - self.block) / 8.0;
     }
 
-    /// How many guesses of each sequence should join a step of `sure` tokens. `chances` has, for each guess, the chance
-    /// that it is right along with those before it. It also says whether the draft block has yet to make them.
-    pub fn choose(&mut self, sure: usize, chances: &[(&[f64], bool)]) -> Vec<usize> {
+    /// How many guesses of each offer should join a step of `sure` tokens, for which the draft block has `made` some.
+    pub fn best(&self, sure: usize, offers: &[Offer], made: usize) -> Vec<usize> {
+        self.ranked(sure, offers, made).swap_remove(0)
+    }
+
+    /// The same, but now and then the next best or none.
+    pub fn choose(&mut self, sure: usize, offers: &[Offer], made: usize) -> Vec<usize> {
+        let mut ranked = self.ranked(sure, offers, made);
+        let open = ranked.len() > 1 && offers.iter().any(|offer| offer.chances.first() > Some(&0.4));
+        self.choices = self.choices.wrapping_add(open.into());
+        let period = if self.compared < SETTLED { TRIAL / 4 } else { TRIAL };
+        match open.then_some(self.choices % (2 * period)) {
+            Some(0) if ranked[0].iter().any(|&count| count > 0) => vec![0; offers.len()],
+            Some(turn) if turn.is_multiple_of(period) => ranked.swap_remove(1),
+            _ => ranked.swap_remove(0),
+        }
+    }
+
+    /// Each number of the likeliest guesses as the offers' shares, the fastest first.
+    fn ranked(&self, sure: usize, offers: &[Offer], made: usize) -> Vec<Vec<usize>> {
         let mut likeliest: Vec<(f64, usize)> = vec![];
-        for (index, (own, _)) in chances.iter().enumerate() {
-            likeliest.extend(own.iter().map(|&chance| (chance, index)));
+        for (index, offer) in offers.iter().enumerate() {
+            likeliest.extend(offer.chances.iter().map(|&chance| (chance, index)));
         }
         likeliest.sort_by(|a, b| b.0.total_cmp(&a.0));
-        likeliest.truncate(FEW.saturating_sub(sure));
-        let rate = |count: usize| {
-            let (gain, price) = likeliest[..count]
-                .iter()
-                .fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + self.block * f64::from(chances[it.1].1)));
-            (sure as f64 + gain) / (self.of(sure + count) + price)
-        };
-        let mut counts: Vec<usize> = (0..=likeliest.len()).collect();
-        counts.sort_by(|&a, &b| rate(b).total_cmp(&rate(a)));
-        let open = likeliest.first().is_some_and(|&(chance, _)| chance > 0.4);
-        self.choices = self.choices.wrapping_add(open.into());
-        let mut shares = vec![0; chances.len()];
-        let period = if self.compared < SETTLED { TRIAL / 4 } else { TRIAL };
-        let count = match open.then_some(self.choices % (2 * period)) {
-            Some(0) if counts[0] > 0 => 0,
-            Some(turn) if turn.is_multiple_of(period) => counts[1],
-            _ => counts[0],
-        };
-        likeliest[..count].iter().for_each(|&(_, index)| shares[index] += 1);
-        shares
+        let (mut shares, mut gain, mut price) = (vec![0; offers.len()], sure as f64, self.block * made as f64);
+        let mut all = vec![(gain / (self.of(sure) + price), shares.clone())];
+        for (tokens, (chance, index)) in (sure + 1..=FEW).zip(likeliest) {
+            shares[index] += 1;
+            (gain, price) = (gain + chance, price + self.block * f64::from(shares[index] > offers[index].ready));
+            all.push((gain / (self.of(tokens) + price), shares.clone()));
+        }
+        all.sort_by(|a, b| b.0.total_cmp(&a.0));
+        all.into_iter().map(|(_, shares)| shares).collect()
     }
 }
 
@@ -91,12 +105,16 @@ impl Costs {
 mod tests {
     use super::*;
 
+    fn ready(chances: &[f64]) -> Offer {
+        Offer { chances: chances.into(), ready: chances.len() }
+    }
+
     /// The speed, against that without guesses, on a noisy and drifting device where a further token adds `slope`.
     fn speedup(costs: &mut Costs, slope: f64, chance: f64) -> f64 {
         let chances: Vec<f64> = (1..FEW as i32).map(|count| chance.powi(count)).collect();
         let (mut random, mut tokens, mut time) = (fastrand::Rng::with_seed(0), 0.0, 0.0);
         for step in 0..3000 {
-            let count = costs.choose(1, &[(&chances, false)])[0];
+            let count = costs.choose(1, &[ready(&chances)], 0)[0];
             let cost = 1.0 + slope * count as f64;
             costs.record(1 + count, cost * (1.0 + f64::from(step) / 1000.0) * (0.9 + 0.2 * random.f64()));
             // The first half is for learning that the device has changed.
@@ -121,8 +139,8 @@ mod tests {
 
     #[test]
     fn the_room_in_a_step_goes_to_the_likeliest_guesses() {
-        let chances: [(&[f64], bool); 3] = [(&[0.95, 0.9, 0.85, 0.8], false), (&[], false), (&[0.88, 0.1], false)];
-        assert_eq!(Costs::new().choose(5, &chances), [2, 0, 1]);
-        assert_eq!(Costs::new().choose(FEW, &chances), [0; 3]);
+        let offers = [ready(&[0.95, 0.9, 0.85, 0.8]), ready(&[]), ready(&[0.88, 0.1])];
+        assert_eq!(Costs::new().choose(5, &offers, 0), [2, 0, 1]);
+        assert_eq!(Costs::new().choose(FEW, &offers, 0), [0; 3]);
     }
 }

@@ -9,12 +9,15 @@ mod lookup;
 use std::collections::VecDeque;
 
 pub use costs::Costs;
+use costs::Offer;
 use lookup::Lookup;
 
 use crate::runner::{FEW, Result};
 
 /// The chance that a draft block's first, second or a later guess is right, until the text shows its own.
 const BLOCK_PRIORS: [f64; 3] = [0.75, 0.65, 0.6];
+/// A guess is judged by how far its logit leads the next. For each class, the least lead and the chance at first.
+const LEADS: [(f32, f64); 6] = [(0.0, 0.3), (0.25, 0.45), (0.5, 0.55), (1.0, 0.7), (2.0, 0.85), (4.0, 0.95)];
 /// Its odds are learned only by running it, so it gets a try after this many tokens without one.
 const BLOCK_TRIAL: usize = 96;
 
@@ -48,14 +51,15 @@ pub struct Drafter {
     /// The first forced token that was last offered, and whether it was the last too.
     offered: Option<(u32, bool)>,
     block: [Odds; BLOCK_PRIORS.len()],
-    /// The draft block's last guesses that no token has tested yet, each with the index of its odds.
-    untested: VecDeque<(u32, usize)>,
+    by_lead: [Odds; LEADS.len()],
+    /// The draft block's last guesses that no token has tested yet, each with the indices of its two odds.
+    untested: VecDeque<(u32, [usize; 2])>,
     /// Tokens since it last guessed.
     rested: usize,
-    /// The next tokens. There are none while the draft block has yet to make them.
+    /// The next tokens.
     pub guesses: Vec<u32>,
-    /// For each, the chance that it is right along with those before it.
-    pub chances: Vec<f64>,
+    /// For each, and for those that the draft block could add, the chance that it is right if those before it are.
+    chances: Vec<f64>,
 }
 
 impl Drafter {
@@ -67,6 +71,7 @@ impl Drafter {
             forced,
             offered: None,
             block,
+            by_lead: LEADS.map(|(_, chance)| Odds::new(chance)),
             untested,
             rested: 0,
             guesses: vec![],
@@ -81,9 +86,10 @@ impl Drafter {
             self.forced[usize::from(last)].count(tokens.last() == Some(&token));
         }
         self.rested += 1;
-        if let Some((token, index)) = self.untested.pop_front() {
+        if let Some((token, [place, lead])) = self.untested.pop_front() {
             let right = tokens.last() == Some(&token);
-            self.block[index].count(right);
+            self.block[place].count(right);
+            self.by_lead[lead].count(right);
             self.untested.retain(|_| right);
         }
     }
@@ -103,46 +109,86 @@ impl Drafter {
             }
         }
         self.offered = forced.first().map(|&token| (token, forced.len() == 1));
-        let mut all = 1.0;
-        let with_those_before = |(token, chance): (u32, f64)| {
-            all *= chance;
-            (token, all)
-        };
-        (self.guesses, self.chances) = found.into_iter().take(most).map(with_those_before).unzip();
+        (self.guesses, self.chances) = found.into_iter().take(most).unzip();
 
         let odds = (0..reach.min(most).min(FEW - 1)).map(|index| self.block[index.min(self.block.len() - 1)].chance());
-        let mut chances = Vec::from_iter(odds.scan(1.0, |all, chance| Some(*all * chance).inspect(|&now| *all = now)));
         // The other guesses cost nothing to make.
-        let gain = |chances: &[f64]| chances.iter().take(4).sum::<f64>();
-        let due = self.rested >= BLOCK_TRIAL && gain(&self.chances) < 1.0;
-        chances.iter_mut().take(due.into()).for_each(|chance| *chance = 1.0);
-        if gain(&chances) > if due { 0.0 } else { 1.25 * gain(&self.chances) } {
-            (self.guesses, self.chances) = (vec![], chances);
+        let gain = |chances: &[f64]| in_a_row(chances).take(4).sum::<f64>();
+        let (odds, other) = (Vec::from_iter(odds), gain(&self.chances));
+        if gain(&odds) > if self.rested >= BLOCK_TRIAL && other < 1.0 { 0.0 } else { 1.25 * other } {
+            // A guess that proves doubtful need not be checked, so making one is worth more than its odds say.
+            (self.guesses, self.chances) = (vec![], odds.into_iter().map(f64::sqrt).collect());
         }
     }
 
-    /// The chances of its guesses, and whether the draft block has yet to make them.
-    pub fn offer(&self) -> (&[f64], bool) {
-        (&self.chances, self.guesses.is_empty())
+    fn offer(&self) -> Offer {
+        Offer { chances: in_a_row(&self.chances).collect(), ready: self.guesses.len() }
     }
 
-    /// Has the draft block make `count` guesses at what follows `token`, unless there are others. `step` gives its
-    /// guess after a token that follows so many guesses. Returns how many it made.
-    pub fn make(
-        &mut self,
-        count: usize,
-        mut token: u32,
-        mut step: impl FnMut(u32, usize) -> Result<u32>,
-    ) -> Result<usize> {
-        if count == 0 || !self.guesses.is_empty() {
-            return Ok(0);
+    /// Whether the draft block is to have a try, whatever its odds.
+    fn is_due(&self) -> bool {
+        self.rested >= BLOCK_TRIAL && self.guesses.len() < self.chances.len()
+    }
+
+    /// Takes the draft block's next guess.
+    fn add(&mut self, (token, lead): (u32, f32)) {
+        let (index, class) = (self.guesses.len(), LEADS.iter().rposition(|&(least, _)| lead >= least).unwrap_or(0));
+        // A try is checked too, since the cost of that may have changed as well.
+        self.chances[index] = if self.is_due() { 1.0 } else { self.by_lead[class].chance() };
+        self.guesses.push(token);
+        self.untested.truncate(index);
+        self.untested.push_back((token, [index.min(self.block.len() - 1), class]));
+        self.rested = 0;
+    }
+}
+
+/// For each guess, the chance that it is right along with those before it.
+fn in_a_row(chances: &[f64]) -> impl Iterator<Item = f64> {
+    chances.iter().scan(1.0, |all, chance| Some(*all * chance).inspect(|&now| *all = now))
+}
+
+/// Decides how many guesses of each drafter join a step of `sure` tokens, and has the draft block make them for as long as
+/// one more promises to pay. `ask` gives its guess and that guess's lead, for a drafter's index and its guesses so far.
+/// Also returns how many it made.
+pub fn settle(
+    costs: &mut Costs,
+    sure: usize,
+    drafters: &mut [&mut Drafter],
+    mut ask: impl FnMut(usize, &[u32]) -> Result<(u32, f32)>,
+) -> Result<(Vec<usize>, usize)> {
+    let (mut offers, mut made) = (Vec::from_iter(drafters.iter().map(|drafter| drafter.offer())), 0);
+    for (index, drafter) in drafters.iter_mut().enumerate() {
+        while drafter.is_due() || costs.best(sure, &offers, made)[index] > drafter.guesses.len() {
+            drafter.add(ask(index, &drafter.guesses)?);
+            (offers[index], made) = (drafter.offer(), made + 1);
         }
-        (self.untested, self.rested) = (VecDeque::new(), 0);
-        for index in 0..count {
-            token = step(token, index)?;
-            self.guesses.push(token);
-            self.untested.push_back((token, index.min(self.block.len() - 1)));
+        offers[index].chances.truncate(drafter.guesses.len());
+    }
+    Ok((costs.choose(sure, &offers, made), made))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn doubtful_guesses_are_left_out_once_their_lead_has_shown_it() {
+        let (mut drafter, mut costs, mut text, mut checked) = (Drafter::new(), Costs::new(), vec![0], [0; 2]);
+        while text.len() < 3000 {
+            drafter.guess(&text, &[], FEW, FEW);
+            // Each fifth guess is wrong, with a lead that the priors trust.
+            let ask = |_, before: &[u32]| {
+                let at = (text.len() + before.len()) as u32;
+                Ok(if at.is_multiple_of(5) { (u32::MAX, 2.0) } else { (at, 1.0) })
+            };
+            let count = settle(&mut costs, 1, &mut [&mut drafter], ask).unwrap().0[0];
+            let right = drafter.guesses[..count].iter().take_while(|&&guess| guess != u32::MAX).count();
+            checked = [checked[0] + right, checked[1] + count - right];
+            for _ in 0..=right {
+                text.push(text.len() as u32);
+                drafter.follow(&text);
+            }
         }
-        Ok(count)
+        assert!(checked[0] > 2200 && checked[1] < 100, "{checked:?} of 2,400 and 600");
     }
 }
