@@ -5,6 +5,8 @@ use std::fmt;
 use hearth_models::Gguf;
 use serde::Serialize;
 
+use crate::plan::Checked;
+
 /// A model's bytes in each kind of memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Forecast {
@@ -20,15 +22,18 @@ pub struct Forecast {
     pub ram_bytes: usize,
     /// What RAM cannot hold, and is read when it is needed.
     pub disk_bytes: usize,
+    /// Tables of which a token reads a few rows. They stay in the file, and need no room.
+    pub table_bytes: usize,
     /// The longest sequence.
     pub context: usize,
 }
 
 impl Forecast {
     /// Shares what is not on the card between `ram` bytes and the disk.
-    pub(crate) fn with_host(self, file: &Gguf, ram: usize) -> Forecast {
-        let rest = file_bytes(file).saturating_sub(self.gpu_dense_bytes + self.gpu_expert_bytes);
-        Forecast { ram_bytes: rest.min(ram), disk_bytes: rest.saturating_sub(ram), ..self }
+    pub(crate) fn with_host(self, file: &Gguf, graph: &Checked, ram: usize) -> Forecast {
+        let table_bytes = graph.table_bytes();
+        let rest = file_bytes(file).saturating_sub(self.gpu_dense_bytes + self.gpu_expert_bytes + table_bytes);
+        Forecast { ram_bytes: rest.min(ram), disk_bytes: rest.saturating_sub(ram), table_bytes, ..self }
     }
 }
 
@@ -47,6 +52,9 @@ impl fmt::Display for Forecast {
         write!(f, "{ram} MiB in RAM")?;
         if self.cpu_layers {
             write!(f, " with {} layers on the CPU", if self.card.is_some() { "the first" } else { "all" })?;
+        }
+        if self.table_bytes > 0 {
+            write!(f, ", {} MiB of tables that are read by row", self.table_bytes.div_ceil(1 << 20))?;
         }
         write!(f, ", and a context of {} tokens; ", self.context)?;
         match disk {

@@ -107,7 +107,7 @@ impl Runner {
             Ok(Some(((cut, model), forecast)))
         });
         let (on_card, forecast) = unless_unfit(on_card)?.unzip();
-        let forecast = Forecast { context, ..forecast.unwrap_or(on_the_cpu(context)).with_host(file, ram) };
+        let forecast = Forecast { context, ..forecast.unwrap_or(on_the_cpu(context)).with_host(file, &checked, ram) };
 
         let mut cpu_dense_bytes = 0;
         let mut on_cpu = |plan: Plan| {
@@ -151,7 +151,7 @@ impl Runner {
             let placed = gpu::Placed::fitting(&card, &checked, card.capacity(), context, options.context)?;
             Ok(Some(placed.forecast(&card, card.capacity(), context)))
         });
-        Ok(unless_unfit(on_card)?.unwrap_or(on_the_cpu(context)).with_host(file, ram))
+        Ok(unless_unfit(on_card)?.unwrap_or(on_the_cpu(context)).with_host(file, &checked, ram))
     }
 
     /// What went where.

@@ -78,6 +78,11 @@ impl<'a> Checked<'a> {
         Checked { paged: matrices.map(|it| it.len()).sum::<usize>() > ram, ..self }
     }
 
+    /// Bytes of the tables that are read by hashes of token ids.
+    pub fn table_bytes(&self) -> usize {
+        self.tensors_of(|op| matches!(op, Op::LookUp { .. })).map(|table| table.len()).sum()
+    }
+
     /// Starts to read the dense matrices from disk, and then the experts if RAM holds them all.
     pub fn read_ahead(&self) {
         let experts = self.tensors_of(|op| matches!(op, Op::Experts { .. })).filter(|_| !self.paged);

@@ -99,6 +99,15 @@ fn a_file_that_is_larger_than_ram_answers_rightly_on_the_cpu() {
 }
 
 #[test]
+fn a_table_that_is_read_by_row_needs_no_ram() {
+    let model = hearth_reference::model("qwen4exp");
+    let table = model.gguf.tensors()["per_layer_token_embd.weight"].data.len();
+    let machine = cpu(1).0.with_ram(model.gguf.mappings()[0].len() - table);
+    let forecast = Runner::forecast(&machine, &model.gguf, &model.graph, &OPTIONS).unwrap();
+    assert_eq!((forecast.table_bytes, forecast.disk_bytes), (table, 0));
+}
+
+#[test]
 #[ignore = "slow"]
 fn a_card_notices_when_another_program_takes_memory_or_gives_it_back() {
     let (first, device) = machine(640 * MIB, None, resident(40));
