@@ -64,6 +64,11 @@ class Server:
     def ready(self, seconds: float) -> None:
         self.wait(lambda: urllib.request.urlopen(f"{self.url}/health", timeout=seconds).read(), seconds)
 
+    def stop_within(self, seconds: float) -> None:
+        watchdog = threading.Timer(seconds, self.process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
@@ -183,16 +188,15 @@ class Contest:
 
     def time(self, trial: Trial, server: Server) -> bool:
         """Times and stops a server. Its memory is what the card had in use beyond what is left afterwards."""
-        cells, failure, watchdog = {}, "", threading.Timer(self.args.patience, server.process.kill)
-        watchdog.start()
-        self.take_peak()
+        cells, failure = {}, ""
+        server.stop_within(self.args.patience)
+        self.take_peak(after=0.3)
         try:
             server.ready(self.args.patience)
             for name, speed in trial.cells(self.client(server)):
                 cells[name] = speed
         except (Exception, SystemExit) as error:
             failure = f" FAILED: {error!r}\n{server.said()[-800:]}"
-        watchdog.cancel()
         peak = self.take_peak()
         server.stop()
         self.take_peak(after=0.3)
@@ -213,6 +217,7 @@ class Contest:
     def compile(self) -> None:
         """Has Hearth compile its kernels, which it does once for a model."""
         server = self.hearth()
+        server.stop_within(self.args.patience)
         with suppress(Exception, SystemExit):
             server.ready(self.args.patience)
             (client := self.client(server)).ask(client.text(64), 8)
