@@ -82,7 +82,7 @@ def test_gpu_figures_from_a_mocked_status(page: Page, serve: Serve, actor: Path)
     layers = ["".join(random.Random(layer).sample("1" * 64 + "0" * 192, 256)) for layer in range(40)]
     memory = {"budget_bytes": 8 << 30, "dense_bytes": 2 << 30, "expert_bytes": 5 << 30, "state_bytes": 600 << 20}
     uses = {"hits": 800, "cpu_misses": 150, "link_misses": 50}
-    status["models"][0] |= {"on_card": True, "write_rate": 123.4}
+    status["models"][0] |= {"on_card": True, "write_rate": 123.4, "read_rate": 133_130}
     status["models"][0]["placement"]["card"] = {"name": "Mock card", "residency": layers, **memory, **uses}
     status["counters"] |= {"guessed_tokens": 200, "accepted_tokens": 150}
     page.route("**/status", lambda route: route.fulfill(json=status))
@@ -92,5 +92,6 @@ def test_gpu_figures_from_a_mocked_status(page: Page, serve: Serve, actor: Path)
         expect(page.locator("#cards")).to_contain_text(text)
     expect(page.locator("#write")).to_have_text("123")
     expect(page.locator("#guesses")).to_have_text("75.0%")
+    assert page.evaluate("[...document.querySelectorAll('.figures b')].every(b => b.scrollWidth <= b.clientWidth)")
     pixels = "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 256, 40).data"
     assert page.evaluate(f"{pixels}.filter((_, at) => at % 4 == 3).map(Boolean).join('')") == "".join(layers)
