@@ -128,12 +128,10 @@ impl Resident {
         let vocabulary = self.runner.vocabulary();
         let demands: Vec<_> = self.sequences.iter().map(|sequence| sequence.demand(vocabulary)).collect();
         let (longest, mut starved) = (demands.iter().map(|demand| demand.tokens).max().unwrap_or(0), false);
-        let room = || loop {
-            let most = self.runner.max_tokens();
-            if most >= longest.min(DECENT_PASS) || !cache.make_room() {
-                starved = most < longest.min(LEAST_PASS);
-                break most;
-            }
+        let room = || {
+            let most = room_to_read(&self.runner, cache, longest.min(DECENT_PASS));
+            starved = most < longest.min(LEAST_PASS);
+            most
         };
         let mut shares = self.schedule.plan(&demands, room, rivals);
         if starved && self.park(cache, counters) {
@@ -221,6 +219,10 @@ impl Resident {
             let sequence = &self.sequences[index];
             let waits = (self.full || self.schedule.is_repaying()) && self.holders().next().is_some();
             if sequence.block.is_some() || sequence.outcome.is_some() || waits || self.follows_another(index, cache) {
+                continue;
+            }
+            if self.holders().next().is_some() && room_to_read(&self.runner, cache, LEAST_PASS) < LEAST_PASS {
+                self.full = true;
                 continue;
             }
             let began = Instant::now();
@@ -390,6 +392,16 @@ impl Resident {
             expires: left.and_then(|left| Some(SystemTime::UNIX_EPOCH.elapsed().ok()?.checked_add(left)?.as_secs())),
             read_rate,
             write_rate,
+        }
+    }
+}
+
+/// The longest pass, once idle state has left the card as far as one of `tokens` needs.
+fn room_to_read(runner: &Runner, cache: &mut Cache, tokens: usize) -> usize {
+    loop {
+        let most = runner.max_tokens();
+        if most >= tokens || !cache.make_room() {
+            return most;
         }
     }
 }
