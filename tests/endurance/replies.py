@@ -76,9 +76,17 @@ class Judge:
 
     def __init__(self, cold: Client, model: str) -> None:
         self.model, self.gaps, self.unrelated = model, [], 0.0
+        self.faults: list[str] = []
         if COUNTING:
             prompts = ([*text(random.Random(f"unrelated {seed}"), 64 * SCALE), 5000] for seed in range(2))
             self.unrelated = distance(*(complete(cold, model, prompt) for prompt in prompts))
+
+    def note(self, got: Reply, cold: Reply) -> None:
+        """Keeps a fault for the end, so that a long run still gives all its figures."""
+        try:
+            self.check(got, cold)
+        except AssertionError as fault:
+            self.faults.append(str(fault)[:400])
 
     def check(self, got: Reply, cold: Reply) -> None:
         assert got.tokens and cold.tokens
@@ -97,4 +105,5 @@ class Judge:
 
     def __str__(self) -> str:
         gaps, beside = self.gaps or [0], f", unrelated {self.unrelated:.3f}" if COUNTING else ""
+        beside += f", {len(self.faults)} WRONG" if self.faults else ""
         return f"{self.model}: nats from cold: median {statistics.median(gaps):.3f}, worst {max(gaps):.3f}{beside}"

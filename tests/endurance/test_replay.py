@@ -91,10 +91,11 @@ def test_only_what_is_new_is_read(
         if long or number in (SWITCH, KILL):
             fresh = turn(cold.tcp)
             assert fresh.cached == 0
-            judge.check(reply, fresh)
+            judge.note(reply, fresh)
         if number in (SWITCH, RESTART, KILL):
             say(f"turn {number}: {reply.cached} of {reply.prompt} cached, {known} read before; {judge}")
-        assert reply.cached >= known - 1, f"turn {number}"
+        if reply.cached < known - 1:
+            judge.faults.append(f"turn {number}: {reply.cached} of {known} cached")
         read_before, cached, known = read_before + known, cached + min(reply.cached, known), client.hear(reply)
         if long or number % 4 == 0:
             complete(daemon.tcp, model, text(side, 20), 2)
@@ -103,7 +104,7 @@ def test_only_what_is_new_is_read(
     if BUDGET:
         say(f"{resident.count('1')} of {len(resident)} experts are on the GPU")
         assert card(daemon, model)
-    assert cached >= 0.95 * read_before
+    assert cached >= 0.95 * read_before and not judge.faults, judge.faults
 
 
 def is_saved(folder: Path, since: float) -> bool:

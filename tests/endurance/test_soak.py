@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 
 import pytest
 from conftest import Serve
@@ -35,7 +36,7 @@ class Case:
 
     def check(self, client: Client) -> int:
         reply = complete(client, self.judge.model, self.prompt)
-        self.judge.check(reply, self.cold)
+        self.judge.note(reply, self.cold)
         return reply.cached
 
 
@@ -56,6 +57,10 @@ def cases(serve: Serve, long: bool) -> list[Case]:
 
 def verdicts(cases: list[Case]) -> str:
     return "; ".join(sorted(map(str, {case.judge for case in cases})))
+
+
+def faults(cases: list[Case]) -> list[str]:
+    return [fault for judge in {case.judge for case in cases} for fault in judge.faults]
 
 
 class Crowd:
@@ -110,7 +115,7 @@ class Crowd:
     def __str__(self) -> str:
         counters = self.daemon.unix.call("/status")["counters"]
         totals = ", ".join(f"{counters[key]} {key}" for key in ["failed", "cancelled", "loads", "parked"])
-        return f"{len(self.checked)} right, {len(self.failures)} wrong, {self.saves} saves, {totals}"
+        return f"{len(self.checked)} replies, {len(self.failures)} errors, {self.saves} saves, {totals}"
 
 
 def hang_up(client: Client, case: Case, source: random.Random) -> None:
@@ -118,9 +123,8 @@ def hang_up(client: Client, case: Case, source: random.Random) -> None:
     body = completion(case.judge.model, case.prompt + text(source, 30), 1000) | {"stream": True}
     with contextlib.closing(client.post("/v1/completions", body)) as response:
         assert response.status == 200, response.text
-        events = response.events()
-        if source.random() < 0.5:
-            assert "error" not in (event := next(events)), event
+        for event in islice(response.events(), source.choice([0, 4])):
+            assert "error" not in event, event
         time.sleep(source.random() * 0.05)
 
 
@@ -136,10 +140,12 @@ def test_soak(serve: Serve, cases: list[Case], long: bool) -> None:
         rests.append(crowd.rest())
         say(f"round {number + 1} of {rounds}: {crowd}; peak GPU MiB {crowd.peak_gpu_mib}; at rest {rests[-1]}")
         say(verdicts(cases))
-    assert crowd.checked and not crowd.failures and not complaints(crowd.daemon)
+    assert crowd.checked and not crowd.failures and not faults(cases) and not complaints(crowd.daemon)
     assert not BUDGET or crowd.peak_gpu_mib <= BUDGET
     for what, (factor, more) in GROWTH.items() if rounds > 1 else ():
         assert rests[-1][what] <= max(rest[what] for rest in rests[: max(1, rounds // 3)]) * factor + more, what
+    if BUDGET and not crowd.peak_gpu_mib:
+        pytest.skip("all else holds, but nvidia-smi does not list the daemon's GPU memory")
 
 
 def test_kills_leave_a_cache_that_is_safe(serve: Serve, cases: list[Case], long: bool) -> None:
@@ -172,8 +178,8 @@ def test_kills_leave_a_cache_that_is_safe(serve: Serve, cases: list[Case], long:
         assert not complaints(daemon)
         daemon.start()
         if number % 5 == 0:
-            say(f"{number} kills: {len(cached)} right replies, {sum(map(bool, cached))} of them from the cache")
+            say(f"{number} kills: {len(cached)} replies, {sum(map(bool, cached))} of them from the cache")
     last = [case.check(daemon.tcp) for case in sorted(cases, key=lambda case: case.judge.model)]
-    say(f"{kills} kills: {len(cached + last)} right replies, {sum(cached + last)} tokens from the cache")
+    say(f"{kills} kills: {len(cached + last)} replies, {sum(cached + last)} tokens from the cache")
     say(f"{statistics.median(starts):.1f} s to the first reply; {verdicts(cases)}")
-    assert sum(cached + last) > 0 and not complaints(daemon)
+    assert sum(cached + last) > 0 and not faults(cases) and not complaints(daemon)
