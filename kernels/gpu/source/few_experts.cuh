@@ -68,7 +68,8 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
     const u32 first = blockIdx.x + (fetches ? resident - others : 0), end = fetches ? all : resident, stride = fetches ? fetchers : others;
 
     NO_UNROLL for (u32 item = first, side = 0; item < end; item += stride, side ^= 1) {
-        const Job job = io.jobs->jobs[item / RUNS];
+        // Read again after the barrier, as there is no register to spare.
+        const Job& job = io.jobs->jobs[item / RUNS];
         float* sums = partials + side * SUMS;
         const auto multiply = [&](auto& stream, auto input) {
             const auto rows_of = [&](u64 slot, u32 run) {

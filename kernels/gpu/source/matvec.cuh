@@ -144,20 +144,16 @@ template <class Tile, bool CHAINS = false> struct Stream {
     template <u32 MOST, class Index> DEVICE void run_each(In input, u32 tokens, Index row_for) {
         if constexpr (MOST == 1) return run<1, SAME_CHUNK>(input.from(row_for(0)), 1, row_for(0));
         each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
-            decltype(decode(row, task, 0)) w[Tile::PER_LANE];
             UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
-                if (valid && is_unit(place_of(task, i))) w[i] = decode(row, task, i);
-            }
-            release();
-            NO_UNROLL for (u32 left = tokens; left; left &= left - 1) {
-                const u32 at = row_for(__ffs(left) - 1);
-                float sum = 0.f;
-                UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
-                    const u32 place = place_of(task, i);
-                    if (valid && is_unit(place)) sum = In::dot(w[i], input.read(at, place), place, sum);
+                const u32 place = place_of(task, i);
+                decltype(decode(row, task, i)) w;
+                if (valid && is_unit(place)) w = decode(row, task, i);
+                if (i + 1 == Tile::PER_LANE) release();
+                NO_UNROLL for (u32 left = tokens; left; left &= left - 1) {
+                    const u32 at = row_for(__ffs(left) - 1);
+                    const float sum = warp_sum<LANES>(valid && is_unit(place) ? In::dot(w, input.read(at, place), place, 0.f) : 0.f);
+                    if (valid && lane_index() % LANES == 0) out[at * PARTIALS] = i ? out[at * PARTIALS] + sum : sum;
                 }
-                sum = warp_sum<LANES>(sum);
-                if (valid && lane_index() % LANES == 0) out[at * PARTIALS] = sum;
             }
         });
     }
