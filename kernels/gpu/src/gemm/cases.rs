@@ -20,6 +20,8 @@ pub(crate) fn cases(info: &Info) -> Vec<Case> {
         (Format::F16, 64, 264, 20, 2),
     ];
     let case = |(format, rows, cols, tokens, tile): (_, _, _, _, usize)| {
+        // AMD's cards never take the first tile.
+        let tile = if info.capabilities.native_mma { tile } else { tile.max(1) };
         case(info, MatrixShape { format, rows, cols }, tokens, TILES[tile])
     };
     products.map(case).into()
