@@ -58,30 +58,34 @@ template <class Shape> struct Routing {
 
     DEVICE bool is_first(u32 token, u32 expert) const { return __ffs(tokens[expert]) == token + 1; }
 
-    // By one warp. Earlier tokens get the link first: what they fetch stays, and they are the least likely to be wrong guesses.
+    // By one warp. The link takes first the experts that several tokens want: they are the CPU's slowest, and the likeliest
+    // to be wanted again. Then come those of earlier tokens, which are the least likely to be wrong guesses.
     DEVICE void make_jobs(u32 pairs, Jobs<Shape>* out) {
         const u32 lane = lane_index(), below = (1u << lane) - 1;
+        // Each lane gets an expert, and the lanes whose experts are new and resident, missed, fetchable and shared.
         const auto each_expert = [&](auto visit) {
             NO_UNROLL for (u32 pair = lane; pair - lane < pairs; pair += WARP) {
-                const u32 expert = chosen[min(pair, pairs - 1)].expert;
-                visit(pair < pairs && is_first(pair / Shape::USED, expert), expert, directory.slots[expert]);
+                const u32 expert = chosen[min(pair, pairs - 1)].expert, own = ballot(pair < pairs && is_first(pair / Shape::USED, expert));
+                const u32 hits = own & ballot(directory.slots[expert]), fetchable = own & ~hits & ballot(expert < directory.pinned);
+                visit(expert, hits, own & ~hits, fetchable, Shape::TOKENS == 1 ? 0 : fetchable & ballot(__popc((u16)tokens[expert]) > 1));
             }
         };
-        u32 resident = 0, missed = 0, placed = 0, fetched = 0;
-        each_expert([&](bool own, u32, u64 slot) { resident += __popc(ballot(own && slot)), missed += __popc(ballot(own && !slot)); });
+        u32 resident = 0, missed = 0, shared = 0, placed = 0, fetched = 0;
+        each_expert([&](u32, u32 hits, u32 misses, u32, u32 several) { resident += __popc(hits), missed += __popc(misses), shared += __popc(several); });
         // The host tells which spare an expert went to by counting, so none may be passed over.
         const u32 spares = __ffs(ballot(lane >= SPARES || !directory.spares[lane % SPARES])) - 1;
         const u32 allowed = min(spares, (u32)orders.by_link[min(missed, (u32)sizeof(orders.by_link) - 1)]);
-        each_expert([&](bool own, u32 expert, u64 slot) {
-            const u32 hits = ballot(own && slot), fetchable = ballot(own && !slot && expert < directory.pinned);
-            const u32 turn = fetched + __popc(fetchable & below);
-            Job job{slot, choices[expert], (u16)expert, (u16)tokens[expert]};
+        u32 for_shared = min(shared, allowed), for_others = allowed - for_shared;
+        const auto take = [&](u32 lanes, u32& left) {
+            const u32 taken = ballot(lanes >> lane & 1 && __popc(lanes & below) < left);
+            return left -= __popc(taken), taken;
+        };
+        each_expert([&](u32 expert, u32 hits, u32, u32 fetchable, u32 several) {
+            const u32 taken = take(several, for_shared) | take(fetchable & ~several, for_others), turn = fetched + __popc(taken & below);
+            Job job{directory.slots[expert], choices[expert], (u16)expert, (u16)tokens[expert]};
             if (hits >> lane & 1) out->jobs[placed + __popc(hits & below)] = job;
-            if ((fetchable >> lane & 1) && turn < allowed) {
-                job.slot = directory.spares[turn], out->jobs[resident + turn] = job;
-                atomic_or(tokens + expert, FETCHED);
-            }
-            placed += __popc(hits), fetched = min(fetched + __popc(fetchable), allowed);
+            if (taken >> lane & 1) job.slot = directory.spares[turn], out->jobs[resident + turn] = job, atomic_or(tokens + expert, FETCHED);
+            placed += __popc(hits), fetched += __popc(taken);
         });
         if (lane == 0) out->resident = resident, out->all = resident + fetched, out->needs_cpu = missed > fetched;
     }
