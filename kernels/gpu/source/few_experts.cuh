@@ -26,13 +26,15 @@ template <class Shape, u32 THREADS> DEVICE void fetch_run(const Exchange<Shape>&
         const u32 row = i == 0 ? Stream<typename Shape::Gate>::ROW_BYTES : Stream<typename Shape::Up>::ROW_BYTES;
         const u32 all = i == 2 ? DOWN : Shape::HIDDEN * row;
         const u32 share = i == 2 ? ceil_div(DOWN, 128 * ceil_div(Shape::HIDDEN, ROWS)) * 128 : ROWS * row;
-        fetch<THREADS>(job.slot + Shape::offset(i), io.directory->stacks[i] + job.expert * Shape::stride(i), min(run * share, all),
-                       min((run + 1) * share, all));
+        const u64 from = io.directory->stacks[i] + job.expert * Shape::stride(i);
+        fetch<THREADS>(job.slot + Shape::offset(i), from, min(run * share, all), min((run + 1) * share, all));
     }
     __syncthreads();
 }
 
-template <class Shape> DEVICE u32 pair_of(const Job& job, u32 token) { return token * Shape::USED + (job.choices >> 4 * token & 15); }
+template <class Shape> DEVICE u32 pair_of(const Job& job, u32 token) {
+    return token * Shape::USED + (job.choices >> 4 * token & 15);
+}
 
 // Several tokens' rows are read again for each task, and the weights would drive them out of the cache. So they go to the
 // ROOM bytes of shared memory that are left, if they fit.
@@ -45,8 +47,8 @@ template <u32 THREADS, u32 ROOM, class In> DEVICE In nearby(In input, u32 rows, 
 template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& io, u32 tokens) {
     using Gate = Stream<typename Shape::Gate, true>;
     using Up = Stream<typename Shape::Up, true>;
-    constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = 32, RUNS = ceil_div(Shape::HIDDEN, ROWS), TOKENS = Shape::TOKENS;
-    constexpr u32 GATE_SUMS = TOKENS * Gate::PARTIALS, SUMS = GATE_SUMS + TOKENS * Up::PARTIALS;
+    constexpr u32 HALF = Gate::WARPS, THREADS = 2 * HALF * WARP, ROWS = 32, RUNS = ceil_div(Shape::HIDDEN, ROWS);
+    constexpr u32 TOKENS = Shape::TOKENS, GATE_SUMS = TOKENS * Gate::PARTIALS, SUMS = GATE_SUMS + TOKENS * Up::PARTIALS;
     static_assert(Shape::Gate::ROWS == ROWS && 8 * TOKENS <= THREADS);
     const u32 warp = uniform_warp_index(), half = warp / HALF;
     Shared shared;
@@ -65,7 +67,8 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
     const auto gate_input = nearby<THREADS, ROOM>(io.gate_input, tokens, shared.next);
     const u32 fetchers = min(all - resident, resident ? gridDim.x / 2 : gridDim.x), others = gridDim.x - fetchers;
     const bool fetches = blockIdx.x >= others;
-    const u32 first = blockIdx.x + (fetches ? resident - others : 0), end = fetches ? all : resident, stride = fetches ? fetchers : others;
+    const u32 first = blockIdx.x + (fetches ? resident - others : 0);
+    const u32 end = fetches ? all : resident, stride = fetches ? fetchers : others;
 
     NO_UNROLL for (u32 item = first, side = 0; item < end; item += stride, side ^= 1) {
         // Read again after the barrier, as there is no register to spare.
@@ -94,7 +97,8 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
             const auto with_bias = [&](int matrix, float product) {
                 return biased<Shape::BIASED, Shape::HIDDEN>(product, io.biases[matrix], job.expert, column + i);
             };
-            return Shape::Activate::of(with_bias(0, Gate::result(sums, token, own + i)), with_bias(1, Up::result(sums + GATE_SUMS, token, own + i)));
+            const float gated = with_bias(0, Gate::result(sums, token, own + i));
+            return Shape::Activate::of(gated, with_bias(1, Up::result(sums + GATE_SUMS, token, own + i)));
         };
         io.hidden.put(pair_of<Shape>(job, token), column, valid ? map(Floats<4>{}, activated) : Floats<4>{}, valid);
     }
@@ -111,7 +115,8 @@ template <class Shape> DEVICE void await_cpu(const Exchange<Shape>& io, u32 tick
 }
 
 // Each block takes the same run of rows of all jobs, in TEAMS of warps that take jobs in turn.
-template <class Shape, u32 TEAMS, u32 ROOM, class End> DEVICE void experts_down(const Exchange<Shape>& io, u32 tokens, End end) {
+template <class Shape, u32 TEAMS, u32 ROOM, class End>
+DEVICE void experts_down(const Exchange<Shape>& io, u32 tokens, End end) {
     using Down = Stream<typename Shape::Down, (TEAMS < Shape::TOKENS * Shape::USED)>;
     constexpr u32 THREADS = TEAMS * Down::WARPS * WARP, ROWS = Shape::Down::ROWS, USED = Shape::USED;
     const u32 warp = uniform_warp_index(), team = warp / Down::WARPS;
@@ -122,14 +127,17 @@ template <class Shape, u32 TEAMS, u32 ROOM, class End> DEVICE void experts_down(
     auto& jobs = *shared.take<Jobs<Shape>>(1);
     Down stream{rings, partials, warp % Down::WARPS};
     const auto rows_of = [&](u32 job) {
-        return job < jobs.all ? Rows{(const u8*)jobs.jobs[job].slot + Shape::offset(2) + first_row * Down::ROW_BYTES, rows} : Rows{};
+        const u64 offset = Shape::offset(2) + first_row * Down::ROW_BYTES;
+        return job < jobs.all ? Rows{(const u8*)jobs.jobs[job].slot + offset, rows} : Rows{};
     };
 
     dependent_release();
     if (rows == 0) return dependent_wait();
     end.prefetch();
     const u32 ticket = io.orders->ticket;
-    for (u32 i = threadIdx.x; i < sizeof(jobs) / 16; i += THREADS) ((float4*)&jobs)[i] = load_volatile((const float4*)io.jobs + i);
+    for (u32 i = threadIdx.x; i < sizeof(jobs) / 16; i += THREADS) {
+        ((float4*)&jobs)[i] = load_volatile((const float4*)io.jobs + i);
+    }
     __syncthreads();
     if (team < jobs.resident) stream.start(rows_of(team));
     dependent_wait();
@@ -152,7 +160,8 @@ template <class Shape, u32 TEAMS, u32 ROOM, class End> DEVICE void experts_down(
         UNROLL for (u32 i = 0; i < USED; i++) {
             const auto [expert, factor] = jobs.choices[token * USED + i];
             if (factor == 0.f) continue;
-            sum = fmaf(factor, biased<Shape::BIASED, Shape::WIDTH>(Down::result(partials, token * USED + i, row), io.biases[2], expert, at), sum);
+            const float product = Down::result(partials, token * USED + i, row);
+            sum = fmaf(factor, biased<Shape::BIASED, Shape::WIDTH>(product, io.biases[2], expert, at), sum);
         }
         end(token, at, Floats<1>{sum + from_cpu});
     }

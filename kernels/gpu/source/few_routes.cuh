@@ -65,13 +65,18 @@ template <class Shape> struct Routing {
         // Each lane gets an expert, and the lanes whose experts are new and resident, missed, fetchable and shared.
         const auto each_expert = [&](auto visit) {
             NO_UNROLL for (u32 pair = lane; pair - lane < pairs; pair += WARP) {
-                const u32 expert = chosen[min(pair, pairs - 1)].expert, own = ballot(pair < pairs && is_first(pair / Shape::USED, expert));
-                const u32 hits = own & ballot(directory.slots[expert]), fetchable = own & ~hits & ballot(expert < directory.pinned);
-                visit(expert, hits, own & ~hits, fetchable, Shape::TOKENS == 1 ? 0 : fetchable & ballot(__popc((u16)tokens[expert]) > 1));
+                const u32 expert = chosen[min(pair, pairs - 1)].expert;
+                const u32 own = ballot(pair < pairs && is_first(pair / Shape::USED, expert));
+                const u32 misses = own & ballot(!directory.slots[expert]);
+                const u32 fetchable = misses & ballot(expert < directory.pinned);
+                const u32 several = Shape::TOKENS == 1 ? 0 : fetchable & ballot(__popc((u16)tokens[expert]) > 1);
+                visit(expert, own & ~misses, misses, fetchable, several);
             }
         };
         u32 resident = 0, missed = 0, shared = 0, placed = 0, fetched = 0;
-        each_expert([&](u32, u32 hits, u32 misses, u32, u32 several) { resident += __popc(hits), missed += __popc(misses), shared += __popc(several); });
+        each_expert([&](u32, u32 hits, u32 misses, u32, u32 several) {
+            resident += __popc(hits), missed += __popc(misses), shared += __popc(several);
+        });
         // The host tells which spare an expert went to by counting, so none may be passed over.
         const u32 spares = __ffs(ballot(lane >= SPARES || !directory.spares[lane % SPARES])) - 1;
         const u32 allowed = min(spares, (u32)orders.by_link[min(missed, (u32)sizeof(orders.by_link) - 1)]);
@@ -81,10 +86,14 @@ template <class Shape> struct Routing {
             return left -= __popc(taken), taken;
         };
         each_expert([&](u32 expert, u32 hits, u32, u32 fetchable, u32 several) {
-            const u32 taken = take(several, for_shared) | take(fetchable & ~several, for_others), turn = fetched + __popc(taken & below);
+            const u32 taken = take(several, for_shared) | take(fetchable & ~several, for_others);
+            const u32 turn = fetched + __popc(taken & below);
             Job job{directory.slots[expert], choices[expert], (u16)expert, (u16)tokens[expert]};
             if (hits >> lane & 1) out->jobs[placed + __popc(hits & below)] = job;
-            if (taken >> lane & 1) job.slot = directory.spares[turn], out->jobs[resident + turn] = job, atomic_or(tokens + expert, FETCHED);
+            if (taken >> lane & 1) {
+                job.slot = directory.spares[turn], out->jobs[resident + turn] = job;
+                atomic_or(tokens + expert, FETCHED);
+            }
             placed += __popc(hits), fetched += __popc(taken);
         });
         if (lane == 0) out->resident = resident, out->all = resident + fetched, out->needs_cpu = missed > fetched;
@@ -99,14 +108,17 @@ DEVICE void route_tokens(const Exchange<Shape>& io, u32 tokens, const float* ran
     const u32 warp = uniform_warp_index(), lane = lane_index();
     dependent_release();
     if (scales) prefetch_floats((u64)scales, Shape::COUNT);
-    for (u32 i = threadIdx.x; i < sizeof(own.directory) / 8; i += THREADS) ((u64*)&own.directory)[i] = ((const u64*)io.directory)[i];
+    for (u32 i = threadIdx.x; i < sizeof(own.directory) / 8; i += THREADS) {
+        ((u64*)&own.directory)[i] = ((const u64*)io.directory)[i];
+    }
     for (u32 i = threadIdx.x; i < Shape::COUNT; i += THREADS) own.tokens[i] = own.choices[i] = 0;
     if (threadIdx.x < sizeof(Orders) / 4) ((u32*)&own.orders)[threadIdx.x] = ((const u32*)io.orders)[threadIdx.x];
     __syncthreads();
     dependent_wait();
 
     NO_UNROLL for (u32 token = warp; token < tokens; token += THREADS / WARP) {
-        const Choice choice = route<Shape::COUNT, USED, Shape::MIXING>(rank + token * RANK_STRIDE, weights + token * WEIGHTS_STRIDE, scales);
+        const float *own_rank = rank + token * RANK_STRIDE, *own_weights = weights + token * WEIGHTS_STRIDE;
+        const Choice choice = route<Shape::COUNT, USED, Shape::MIXING>(own_rank, own_weights, scales);
         if (lane >= USED) continue;
         own.chosen[token * USED + lane] = choice;
         atomic_or(own.tokens + choice.expert, 1u << token), atomic_or(own.choices + choice.expert, lane << 4 * token);
@@ -120,7 +132,8 @@ DEVICE void route_tokens(const Exchange<Shape>& io, u32 tokens, const float* ran
         if (lane < USED) io.jobs->choices[token * USED + lane] = {expert, missed ? 0.f : factor};
         if (!own.orders.ticket) continue;
         Post* post = io.posts + token;
-        const u32 on_cpu = ballot(lane < USED && missed), on_link = ballot(lane < USED && fetched && own.is_first(token, expert));
+        const u32 on_cpu = ballot(lane < USED && missed);
+        const u32 on_link = ballot(lane < USED && fetched && own.is_first(token, expert));
         if (lane < USED) post->experts[lane] = expert, post->factors[lane] = factor;
         __syncwarp();
         if (lane == 0) post->on_cpu = on_cpu, post->on_link = on_link, announce(&post->ticket, own.orders.ticket);

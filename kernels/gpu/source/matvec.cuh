@@ -1,170 +1,8 @@
-// Products of a matrix with the rows of a few tokens, at the speed of memory.
+// Products of a matrix with the rows of a few tokens.
 //
-// A block takes consecutive rows of the matrix and cuts them into tasks of about 2 KB: a chunk of one long row, or several
-// short ones. Each warp streams its tasks' raw bytes through a ring of its own in shared memory, so all global loads are
-// 16 bytes wide whatever the format, and the first of them are under way before the kernel waits for its input. For one
-// token, every block computes that input for itself. For several, a kernel before has done so once.
-//
-// A Tile has these constants; src/matvec.rs chooses them.
-//   Format, K        of the matrix
-//   ROWS, WARPS      rows for a block, and the warps that share them
-//   LANES, PER_LANE  in a task, LANES lanes share a row, and each takes PER_LANE units of it
-//   CHUNKS           tasks in a row
-//   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
-//   ALIGNED          whether every task starts at a multiple of 16 bytes
-//   STAGED           whether a product may keep its input in shared memory
+// For one token, every block computes the input for itself. For several, a kernel before may have done so once.
 #pragma once
-#include "matvec_input.cuh"
-
-// Hands out the launch's dynamic shared memory, whose size the host has worked out in the same way.
-struct Shared {
-    u8* next = dynamic_shared();
-
-    template <class T = u8> DEVICE T* take(u32 count) {
-        T* taken = (T*)next;
-        next += (count * sizeof(T) + 15) / 16 * 16;
-        return taken;
-    }
-};
-
-// At most Tile::ROWS consecutive rows of a matrix.
-struct Rows {
-    const u8* weights;
-    u32 count;
-};
-
-// One warp's share of the products of some `Rows` with some tokens. With CHAINS, its ring goes on into the `next` ones.
-template <class Tile, bool CHAINS = false> struct Stream {
-    using F = typename Tile::Format;
-    using In = InputOf<Tile>;
-    static constexpr u32 LANES = Tile::LANES, CHUNKS = Tile::CHUNKS, WARPS = Tile::WARPS, STAGES = Tile::STAGES;
-    static constexpr u32 ROW_BYTES = F::bytes(Tile::K), TASK_ROWS = WARP / LANES, CHUNK_UNITS = LANES * Tile::PER_LANE;
-    static constexpr u32 TASK_BYTES = CHUNKS == 1 ? TASK_ROWS * ROW_BYTES : F::bytes(CHUNK_UNITS * In::UNIT);
-    static constexpr u32 RINGS = WARPS * STAGES * Tile::STAGE, PARTIALS = CHUNKS * Tile::ROWS; // The latter for each token
-    static constexpr u32 TURNS = ceil_div(ceil_div(Tile::ROWS, TASK_ROWS) * CHUNKS, WARPS);
-    // Whether a warp's tasks are all the same chunk of their rows, so that its part of the input can stay in registers.
-    static constexpr bool SAME_CHUNK = WARPS % CHUNKS == 0;
-    static_assert(CHUNKS == ceil_div(In::UNITS, CHUNK_UNITS) && (CHUNKS == 1 || TASK_ROWS == 1) && STAGES <= TURNS);
-    static_assert(Tile::STAGE >= TASK_BYTES + (Tile::ALIGNED ? 0 : 15) && Tile::STAGE % 16 == 0);
-
-    u8* rings;
-    float* partials;
-    u32 warp;
-    Rows own, next;
-    u32 index; // The stage of the next task
-
-    static DEVICE u32 row_of(u32 task) { return task / CHUNKS * TASK_ROWS; }
-    static DEVICE u32 offset_of(u32 task) { return row_of(task) * ROW_BYTES + task % CHUNKS * TASK_BYTES; }
-    static DEVICE u32 skew_of(Rows rows, u32 task) { return Tile::ALIGNED ? 0 : ((u32)(u64)rows.weights + offset_of(task)) % 16; }
-    DEVICE u8* stage(u32 index) const { return rings + (warp * STAGES + index) * Tile::STAGE; }
-
-    // A row's short last chunk takes the start of the next row along, which nothing reads.
-    DEVICE void request(Rows rows, u32 task, u32 index) const {
-        const int first = lane_index() * 16 - skew_of(rows, task), left = min((int)(rows.count * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - first;
-        const u8* from = rows.weights + ((int)offset_of(task) + first);
-        if (row_of(task) < rows.count) {
-#if HAS_ASYNC_COPY
-            // Through `copy_each`, NVRTC takes up to 7 registers more.
-            UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
-                if (at < left) copy_async(stage(index) + lane_index() * 16 + at, from + at);
-            }
-#else
-            copy_each<Tile::STAGE, WARP * 16>([&](int at, auto copy) {
-                if (at < left) copy(stage(index) + lane_index() * 16 + at, from + at);
-            });
-#endif
-        }
-        copy_commit();
-    }
-
-    DEVICE void start(Rows rows) {
-        own = rows, index = 0;
-        UNROLL for (u32 i = 0; i < STAGES; i++) request(rows, warp + i * WARPS, i);
-    }
-
-    // The i-th unit that this lane takes in a task, counted from its row's start.
-    static DEVICE u32 place_of(u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane_index() % LANES; }
-    static DEVICE bool is_unit(u32 place) { return In::UNITS % CHUNK_UNITS == 0 || place < In::UNITS; }
-    static DEVICE auto decode(const u8* row, u32 task, u32 i) { return In::decode(row, i * LANES + lane_index() % LANES, place_of(task, i)); }
-    DEVICE auto first_unit(auto input, u32 token, u32 i) const { return input.read(token, min(place_of(warp, i), In::UNITS - 1)); }
-
-    // Calls work(task, valid, row, out, release) as each task arrives. Where this lane has a `valid` row, `row` holds its
-    // weights until `release()`, and token t's partial sum goes to out[t · PARTIALS].
-    template <class Work> DEVICE void each_task(Work work) {
-        const u32 own_row = lane_index() / LANES;
-        NO_UNROLL for (u32 task = warp; CHAINS ? task < TURNS * WARPS : row_of(task) < own.count; task += WARPS, index = index + 1 == STAGES ? 0 : index + 1) {
-            copy_wait<STAGES - 1>();
-            __syncwarp();
-            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(own, task) + own_row * ROW_BYTES;
-            const auto release = [&] {
-                __syncwarp();
-                const u32 ahead = task + STAGES * WARPS;
-                if constexpr (CHAINS) request(ahead < TURNS * WARPS ? own : next, ahead % (TURNS * WARPS), index);
-                else if constexpr (TURNS > STAGES) request(own, ahead, index);
-                else copy_commit();
-            };
-            work(task, (TASK_ROWS == 1 && !CHAINS) || row_of(task) + own_row < own.count, row, partials + task % CHUNKS * Tile::ROWS + row_of(task) + own_row, release);
-        }
-        own = next;
-    }
-
-    // Multiplies with the first `tokens` rows of `input`, at most T, and leaves partial sums for `result`. With KEEPS, they
-    // are read once.
-    template <u32 T, bool KEEPS> DEVICE void run(auto input, u32 tokens, u32 first_sum = 0) {
-        static_assert(T <= LANES && (SAME_CHUNK || !KEEPS));
-        const u32 lane = lane_index() % LANES;
-        typename In::Unit kept[T][Tile::PER_LANE];
-        UNROLL for (u32 i = 0; KEEPS && i < T * Tile::PER_LANE; i++) kept[i % T][i / T] = first_unit(input, min(i % T, tokens - 1), i / T);
-        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
-            float sums[T] = {};
-            UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
-                const u32 place = place_of(task, i);
-                if (!valid || !is_unit(place)) continue;
-                const auto w = decode(row, task, i);
-                UNROLL for (u32 t = 0; t < T; t++) {
-                    if (KEEPS || t == 0 || t < tokens) sums[t] = In::dot(w, KEEPS ? kept[t][i] : input.read(t, place), place, sums[t]);
-                }
-            }
-            release();
-            // Each exchange halves the sums that a lane carries. The order of additions is the same for every T.
-            UNROLL for (u32 carried = T / 2; carried > 0; carried /= 2) {
-                const u32 mask = LANES * carried / T;
-                UNROLL for (u32 t = 0; t < carried; t++) {
-                    const float low = sums[t], high = sums[t + carried];
-                    sums[t] = (lane & mask ? high : low) + shuffle_xor(lane & mask ? low : high, mask);
-                }
-            }
-            const float sum = warp_sum<LANES / T>(sums[0]);
-            if (valid && lane % (LANES / T) == 0) out[(first_sum + lane / (LANES / T)) * PARTIALS] = sum;
-        });
-    }
-
-    // The same for the tokens whose bits are set, which are mostly one or two of MOST. Token t has row row_for(t) of `input`
-    // and of the results.
-    template <u32 MOST, class Index> DEVICE void run_each(In input, u32 tokens, Index row_for) {
-        if constexpr (MOST == 1) return run<1, SAME_CHUNK>(input.from(row_for(0)), 1, row_for(0));
-        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
-            UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
-                const u32 place = place_of(task, i);
-                decltype(decode(row, task, i)) w;
-                if (valid && is_unit(place)) w = decode(row, task, i);
-                if (i + 1 == Tile::PER_LANE) release();
-                NO_UNROLL for (u32 left = tokens; left; left &= left - 1) {
-                    const u32 at = row_for(__ffs(left) - 1);
-                    const float sum = warp_sum<LANES>(valid && is_unit(place) ? In::dot(w, input.read(at, place), place, 0.f) : 0.f);
-                    if (valid && lane_index() % LANES == 0) out[at * PARTIALS] = i ? out[at * PARTIALS] + sum : sum;
-                }
-            }
-        });
-    }
-
-    // The product of a row with a token, once all warps have run.
-    static DEVICE float result(const float* partials, u32 token, u32 row) {
-        float sum = 0.f;
-        UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++) sum += partials[(token * CHUNKS + chunk) * Tile::ROWS + row];
-        return sum;
-    }
-};
+#include "matvec_stream.cuh"
 
 // Stands in for a `Row` whose tokens `prepare_input` has left in device memory.
 struct Prepared {
@@ -175,7 +13,8 @@ struct Prepared {
 };
 
 // Gives the input for `tokens` rows of `x` from `first` on. `own` is room for it in shared memory.
-template <class Tile, u32 THREADS, u32 T, bool KEEPS, class Row> DEVICE auto take_input(Row& x, InputOf<Tile> own, float* inverse, u32 first, u32 tokens) {
+template <class Tile, u32 THREADS, u32 T, bool KEEPS, class Row>
+DEVICE auto take_input(Row& x, InputOf<Tile> own, float* inverse, u32 first, u32 tokens) {
     if constexpr (requires { x.rows; }) {
         const auto stored = InputOf<Tile>{x.rows}.from(first);
         return KEEPS || !Tile::STAGED ? stored : stored.template copied<THREADS>(own.base, tokens);
@@ -211,7 +50,8 @@ DEVICE void product(u64 matrix, int all_rows, int block, u32 all_tokens, Row x, 
     using In = InputOf<Tile>;
     // Two blocks share a multiprocessor's registers, and three quarters of a thread's may hold its input.
     constexpr bool KEEPS = Own::SAME_CHUNK && (T == 1 || T * Tile::PER_LANE * sizeof(typename In::Unit) * THREADS <= 96 << 10);
-    const u32 warp = uniform_warp_index(), first_row = block * Tile::ROWS, rows = max(min((int)Tile::ROWS, all_rows - (int)first_row), 0);
+    const u32 warp = uniform_warp_index(), first_row = block * Tile::ROWS;
+    const u32 rows = max(min((int)Tile::ROWS, all_rows - (int)first_row), 0);
     const u32 first = blockIdx.y * T, tokens = T == 1 ? 1 : min(T, all_tokens - first);
     Shared shared;
     Own stream{shared.take(Own::RINGS), shared.take<float>(T * Own::PARTIALS), warp};
@@ -224,7 +64,9 @@ DEVICE void product(u64 matrix, int all_rows, int block, u32 all_tokens, Row x, 
     end.prefetch();
     dependent_wait();
     if (rows == 0) return;
-    if (threadIdx.x / T * 32 < rows && threadIdx.x % T < tokens) end.warm(first + threadIdx.x % T, first_row + threadIdx.x / T * 32);
+    if (const u32 row = threadIdx.x / T * 32, token = threadIdx.x % T; row < rows && token < tokens) {
+        end.warm(first + token, first_row + row);
+    }
     const auto input = take_input<Tile, THREADS, T, KEEPS>(x, room, inverse, first, tokens);
     if (warp < Tile::WARPS) stream.template run<T, KEEPS>(input, tokens);
     __syncthreads();

@@ -13,7 +13,9 @@ template <class F, int K> struct Input : Form<F, K> {
 
     // Brings the first `tokens` rows to shared memory, by the whole block.
     template <u32 THREADS> DEVICE Input copied(u8* to, u32 tokens) const {
-        NO_UNROLL for (u32 at = 16 * threadIdx.x; at < tokens * this->BYTES; at += 16 * THREADS) copy_async(to + at, this->base + at);
+        NO_UNROLL for (u32 at = 16 * threadIdx.x; at < tokens * this->BYTES; at += 16 * THREADS) {
+            copy_async(to + at, this->base + at);
+        }
         copy_commit();
         copy_wait();
         __syncthreads();
@@ -62,7 +64,9 @@ template <class Row> struct Unstaged {
     const Row& x;
     u32 first;
 
-    DEVICE FloatUnit read(u32 token, u32 unit) const { return {{four(x, first + token, 8 * unit), four(x, first + token, 8 * unit + 4)}}; }
+    DEVICE FloatUnit read(u32 token, u32 unit) const {
+        return {{four(x, first + token, 8 * unit), four(x, first + token, 8 * unit + 4)}};
+    }
 };
 
 // Each group of 32 values is rounded to int8 with a scale of its own. A unit is two neighbouring groups, which in most

@@ -37,7 +37,9 @@ template <class F, u32 K, u32 ROWS> DEVICE void draw_sketch(const u8* matrix, u6
     NO_UNROLL for (u32 span = 0; span < sketch->SPANS; span++) {
         u32 words[2] = {};
         each_standard(span * WARP + lane_index(), [&](int i, Floats<4> v) {
-            UNROLL for (int j = 0; j < 4; j++) words[i / 4] |= (u32)fminf(fmaxf(v[j] * inverse + 2.f, 0.f), 3.f) << (8 * j + i % 4 * 2);
+            UNROLL for (int j = 0; j < 4; j++) {
+                words[i / 4] |= (u32)fminf(fmaxf(v[j] * inverse + 2.f, 0.f), 3.f) << (8 * j + i % 4 * 2);
+            }
         });
         sketch->codes[row][span][lane_index()] = {words[0], words[1]};
     }
@@ -67,13 +69,18 @@ DEVICE void shortlist(const u8* matrix, u64 columns, const Sketch<K, ROWS>* sket
     largest[warp_index()] = warp_max(most);
     __syncthreads();
     const float inverse = 127.f / warp_max(largest[lane % (ROW_THREADS / WARP)]);
-    UNROLL for (u32 span = 0; span < SPANS; span++) rounded[span * WARP + threadIdx.x / 8][threadIdx.x % 8] = to_bytes(scaled[span], inverse);
+    UNROLL for (u32 span = 0; span < SPANS; span++) {
+        rounded[span * WARP + threadIdx.x / 8][threadIdx.x % 8] = to_bytes(scaled[span], inverse);
+    }
     __syncthreads();
     if (own >= CLASSES) return;
 
     u32 bytes[SPANS][8];
     int sum = 0;
-    UNROLL for (u32 i = 0; i < 8 * SPANS; i++) sum = dp4a(bytes[i / 8][i % 8] = rounded[i / 8 * WARP + lane][i % 8], bits::EACH, sum);
+    UNROLL for (u32 i = 0; i < 8 * SPANS; i++) {
+        bytes[i / 8][i % 8] = rounded[i / 8 * WARP + lane][i % 8];
+        sum = dp4a(bytes[i / 8][i % 8], bits::EACH, sum);
+    }
     float best = -INFINITE;
     u32 token = own;
     NO_UNROLL for (u32 first = own; first < ROWS; first += AT_ONCE * CLASSES) {
@@ -97,7 +104,9 @@ DEVICE void shortlist(const u8* matrix, u64 columns, const Sketch<K, ROWS>* sket
 
     float logit = 0.f;
     UNROLL for (u32 span = 0; span < SPANS; span++) {
-        each_four<F, K>(matrix + (u64)token * F::bytes(K), span * WARP + lane, [&](int i, Floats<4> v) { logit += total(v * load_floats<4>(&values[span * WARP + lane][4 * i])); });
+        each_four<F, K>(matrix + (u64)token * F::bytes(K), span * WARP + lane, [&](int i, Floats<4> v) {
+            logit += total(v * load_floats<4>(&values[span * WARP + lane][4 * i]));
+        });
     }
     logit = warp_sum(logit);
     if (lane == 0) out[own] = logit, ((u32*)out)[CLASSES + own] = token;

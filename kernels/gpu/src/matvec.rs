@@ -1,4 +1,4 @@
-//! How `source/matvec.cuh` cuts a matrix up, and the shared memory that it then takes.
+//! How `source/matvec_stream.cuh` cuts a matrix up, and the shared memory that it then takes.
 
 use std::fmt;
 

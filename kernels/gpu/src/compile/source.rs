@@ -35,6 +35,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers![
     "mail.cuh",
     "matvec.cuh",
     "matvec_input.cuh",
+    "matvec_stream.cuh",
     "packed.cuh",
     "prelude.cuh",
     "range.cuh",
