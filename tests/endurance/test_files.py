@@ -25,14 +25,15 @@ def test_a_file_that_changes_while_it_is_loaded(serve: Serve, damage: str) -> No
     if BUDGET:
         pinned = wait_for(lambda: (now := card(daemon, "victim")) and now["pinned_bytes"], 60)
         say(f"{pinned >> 10} KiB or more are pinned")
+    new = Path(shutil.copyfile(SECOND, path.with_suffix(".new"))) if damage == "replaced" else None
     events = daemon.tcp.post("/v1/completions", completion("victim", prompt, 4000) | {"stream": True}).events()
-    next(events)
+    next(event for event in events if event["choices"][0]["logprobs"])
     if damage in ("truncated", "overwritten"):
         os.truncate(path, 4096) if damage == "truncated" else shutil.copyfile(SECOND, path)
         assert "victim.gguf" in list(events)[-1]["error"]["message"]
     else:
         # The running reply keeps the old file, and later ones get the new one.
-        path.unlink() if damage == "deleted" else Path(shutil.copyfile(SECOND, path.with_suffix(".new"))).replace(path)
+        new.replace(path) if new else path.unlink()
         assert all("error" not in next(events) for _ in range(20))
         events.close()
     judge.check(complete(daemon.tcp, OTHER, prompt), expected)
