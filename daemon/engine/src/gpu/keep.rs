@@ -1,7 +1,5 @@
 //! Advances recurrent state over the guesses that were right.
 
-use std::collections::hash_map::Entry;
-
 use super::frame::Frame;
 use super::model::Model;
 use crate::runner::Result;
@@ -17,11 +15,8 @@ impl Model {
         let (stream, several) = (&self.stream, usize::from(tokens > 1));
         let (body, buffers) = (&self.few[several][0], &self.buffers[several][0]);
         let frame = Frame { stream, bases: self.bases, buffers, tokens, parts, stamps: None };
-        let graph = match self.keeping.entry((tokens, parts)) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry
-                .insert(stream.capture(|| body.redone.iter().try_for_each(|&task| body.tasks[task].0.queue(&frame)))?),
-        };
+        let capture = || stream.capture(|| body.redone.iter().try_for_each(|&task| body.tasks[task].0.queue(&frame)));
+        let graph = self.keeping.get([tokens, parts], capture)?;
         // Outside the graph, since the very first task reads the description before it waits for anything.
         self.delivery.begin(&Frame { tokens: 0, ..frame }, 0)?;
         stream.replay(graph)?;

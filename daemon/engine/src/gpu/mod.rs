@@ -17,6 +17,7 @@ mod code;
 mod delivery;
 mod dense;
 mod frame;
+mod graphs;
 mod guess;
 mod keep;
 mod link;

@@ -1,16 +1,16 @@
 //! A model on the card: what it holds, and what the runner asks of it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hearth_gpu::{Event, Graph, Stream};
+use hearth_gpu::{Event, Stream};
 
 use super::arena::Lease;
 use super::cache::Cache;
 use super::card::{Allocation, Card};
 use super::delivery::Delivery;
 use super::frame::Bases;
+use super::graphs::Graphs;
 use super::guess::Guesser;
 use super::lookups::Lookups;
 use super::lower::Program;
@@ -38,10 +38,10 @@ pub struct Model {
     pub(super) pass: Program,
     pub(super) guesser: Option<Guesser>,
     pub(super) bases: Bases,
-    /// Writing steps, by their tokens, their parts (none for a guess) and whether they are timed.
-    pub(super) graphs: HashMap<(usize, usize, bool), Graph>,
+    /// Writing steps. A guess counts as having no parts.
+    pub(super) graphs: Graphs,
     /// What follows those that have tentative parts.
-    pub(super) keeping: HashMap<(usize, usize), Graph>,
+    pub(super) keeping: Graphs,
     /// Whether kernels can wait for the host's flags, in this step and at all.
     pub(super) flags: bool,
     pub(super) flags_work: bool,

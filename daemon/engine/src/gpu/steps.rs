@@ -53,13 +53,14 @@ impl Model {
             queue_head(head, &Frame { buffers: &buffers[1], ..frame })
         };
         let mut waiter = Waiter { cache, misses, stream, tokens, ticket, posts: vec![] };
+        let mut timed = None;
 
         if ticket == 0 || self.flags && waiter.cache.all_pinned() {
-            let key = (tokens, if guess { 0 } else { parts.len() }, stamps.is_some());
-            if stamps.is_some() || !self.graphs.contains_key(&key) {
-                self.graphs.insert(key, stream.capture(|| queue_step(&mut |task| task.queue(&frame)))?);
+            let capture = || stream.capture(|| queue_step(&mut |task| task.queue(&frame)));
+            match stamps {
+                Some(_) => stream.replay(timed.insert(capture()?))?,
+                None => stream.replay(self.graphs.get([tokens, if guess { 0 } else { parts.len() }], capture)?)?,
             }
-            stream.replay(&self.graphs[&key])?;
             for layer in layers.clone().filter(|_| ticket != 0) {
                 waiter.serve(layer, None)?;
             }
