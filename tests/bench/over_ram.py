@@ -10,7 +10,6 @@ import argparse
 import itertools
 import json
 import os
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -21,7 +20,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from measure import Client
+from measure import Client, free_port
 
 HERE = Path(__file__).resolve().parent
 
@@ -80,9 +79,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as home:
         Path(home, "hearth.toml").write_text("cache_disk_mib = 0\ncache_ram_mib = 0\nfind_downloads = false\n")
         hearth = [args.hearth, "serve", "--config", f"{home}/hearth.toml", "--models-dir", args.model.parent]

@@ -9,7 +9,6 @@ are timed one after another. A server that fails costs only its own cells. Nothi
 import argparse
 import os
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure import Client, post
+from measure import Client, free_port, post
 from yardstick import Peaks
 
 HERE = Path(__file__).resolve().parent
@@ -42,9 +41,7 @@ class Server:
     """A process on a port of its own, which logs to a file."""
 
     def __init__(self, command: Callable[[int], Sequence[object]], folder: Path) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", folder / f"{port}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen([str(word) for word in command(port)], stdout=log, stderr=log)

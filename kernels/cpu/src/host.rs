@@ -114,8 +114,16 @@ pub(crate) fn is_amd() -> bool {
 
 /// The processor, the cores in use by default and the instructions, such as `AMD EPYC, 2 cores, AVX-512 VNNI`.
 pub fn describe() -> String {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    let name = name.map_or(std::env::consts::ARCH, |(_, name)| name.trim());
-    format!("{name}, {} cores, {}", default_threads(), Level::best())
+    format!("{}, {} cores, {}", name(), default_threads(), Level::best())
+}
+
+fn name() -> String {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            let leaves = [0x8000_0002, 0x8000_0003, 0x8000_0004].map(std::arch::x86_64::__cpuid);
+            let brand = leaves.map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+            String::from_utf8_lossy(bytemuck::bytes_of(&brand)).trim_matches([' ', '\0']).into()
+        }
+        _ => std::env::consts::ARCH.into(),
+    }
 }

@@ -41,6 +41,9 @@ impl Capabilities {
     pub const HOPPER: Self = Self::of_cuda(90, 227 << 10, 228 << 10);
     /// RTX 50.
     pub const BLACKWELL: Self = Self::of_cuda(120, 99 << 10, 100 << 10);
+    /// Each of those, with the number of its instruction set.
+    pub const NVIDIA: [(u32, Self); 4] =
+        [(75, Self::TURING), (86, Self::AMPERE), (90, Self::HOPPER), (120, Self::BLACKWELL)];
     /// Radeon RX 6000 to 9000 and Strix Halo.
     pub const RDNA: Self = Self { mma_k16: true, native_mma: false, ..Self::TURING };
 

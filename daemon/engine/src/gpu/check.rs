@@ -268,13 +268,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let options = Options { cache_dir: folder.path().into(), nvrtc: None };
         let nvrtc = Nvrtc::find(&options).unwrap();
-        let cards = [
-            (75, Capabilities::TURING),
-            (86, Capabilities::AMPERE),
-            (90, Capabilities::HOPPER),
-            (120, Capabilities::BLACKWELL),
-        ];
-        for (arch, capabilities) in cards {
+        for (arch, capabilities) in Capabilities::NVIDIA {
             let device = Device::emulated(Emulation { capabilities, ..Emulation::default() }, &options);
             let card = Card::new(&device, &MachineOptions::default()).unwrap();
             for (body, format) in [

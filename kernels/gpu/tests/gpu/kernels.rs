@@ -38,14 +38,8 @@ fn right_on_the_card() {
 #[ignore = "needs NVRTC"]
 fn compile_for_every_card() {
     let nvrtc = Nvrtc::find(&options()).unwrap();
-    let cards = [
-        (75, Capabilities::TURING),
-        (86, Capabilities::AMPERE),
-        (90, Capabilities::HOPPER),
-        (120, Capabilities::BLACKWELL),
-    ];
     std::thread::scope(|scope| {
-        for (arch, capabilities) in cards {
+        for (arch, capabilities) in Capabilities::NVIDIA {
             let nvrtc = &nvrtc;
             scope.spawn(move || {
                 let info = Info { name: String::new(), arch: format!("sm_{arch}"), sms: 40, capabilities };
