@@ -4,6 +4,9 @@
 Each starts with none of the file in RAM, so use a copy that nothing else has open. Both get the same prompts, and every
 answer is checked. Needs the right to make a cgroup under PARENT. The engines take turns, so that other
 load on the machine falls on both. Prints a JSON object for each run, and then each engine's medians.
+
+On a busy machine, set OMP_WAIT_POLICY=passive: llama.cpp's threads spin at each barrier, on the core of the one that
+they await, and so write ten times more slowly. On an idle one, spinning is faster.
 """
 
 import argparse
@@ -88,8 +91,6 @@ def main() -> None:
         if args.llama_server:
             # Repacking would copy the experts to private memory, which cannot be paged.
             llama = [args.llama_server, "-m", args.model, "--port", port, "-ngl", 0, "--no-repack", "--no-warmup"]
-            # Its threads would spin at each barrier, and on a busy machine take the core of the one that they await.
-            llama = ["env", "OMP_WAIT_POLICY=passive", *llama]
             commands["llama.cpp"] = [*llama, "-c", 2 * args.prompt, "-np", 1, "--cache-ram", 0, "-lv", 1]
         limit = args.model.stat().st_size // 2
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
@@ -102,7 +103,7 @@ def main() -> None:
                 runs[name].append(measure(server, client, args.tokens, args.prompt))
             print(json.dumps({"server": name, "load": round(os.getloadavg()[0], 1), **runs[name][-1]}), flush=True)
     for name, own in runs.items():
-        medians = {key: statistics.median(run[key] for run in own) for key in own[0]}
+        medians = {key: round(statistics.median(run[key] for run in own), 1) for key in own[0]}
         print(json.dumps({"server": name, "limit_mib": limit >> 20, **medians}))
 
 

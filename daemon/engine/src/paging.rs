@@ -22,7 +22,17 @@ pub fn fetch(pool: &Pool, stacks: [&Stack; 3], experts: impl IntoIterator<Item =
     pool.run(matrices.len(), &|index| want(matrices[index]));
 }
 
-/// The same for any bytes of the file, and for no others.
+/// Makes those of a step's experts the first to be given up that it used no more than the average one. A prompt goes
+/// through nearly all, and each layer's would push out those of the next: this halves what it reads from disk.
+pub fn release_rare(pool: &Pool, stacks: [&Stack; 3], experts: impl IntoIterator<Item = usize>) {
+    let mut uses = vec![0; stacks[0].count];
+    experts.into_iter().for_each(|expert| uses[expert] += 1);
+    let average = uses.iter().sum::<usize>() / uses.len();
+    let rare = Vec::from_iter((0..uses.len()).filter(|&expert| (1..=average).contains(&uses[expert])));
+    pool.run(rare.len(), &|index| stacks.iter().for_each(|stack| release(stack.matrix(rare[index]))));
+}
+
+/// Has these bytes of the file read from disk, and no others.
 pub fn want(bytes: &[u8]) {
     let (start, end) = (bytes.as_ptr().addr() / PAGE * PAGE, bytes.as_ptr_range().end.addr());
     (start..end).step_by(REQUEST).for_each(|at| advise(at, REQUEST.min(end - at), Advice::Wanted));
@@ -37,7 +47,7 @@ pub fn read_ahead(tensors: impl Iterator<Item = Bytes>) {
     }
 }
 
-/// Makes the RAM under weights that are on the card the first to be given up.
+/// Makes the RAM under these weights, such as those that are on the card, the first to be given up.
 pub fn release(weights: &[u8]) {
     let bytes = weights.as_ptr_range();
     let start = bytes.start.addr().next_multiple_of(PAGE);

@@ -125,11 +125,15 @@ impl Work {
             }
         });
         let stacks = [&step.gate, &step.up, &step.down];
+        let chosen = self.routes.iter().map(|route| route.expert as usize);
         if step.paged {
-            crate::paging::fetch(&self.pool, stacks, self.routes.iter().map(|route| route.expert as usize));
+            crate::paging::fetch(&self.pool, stacks, chosen.clone());
         }
         let x = rows.all(&self.pool, &step.x, &mut self.inputs[0]);
         self.kernels.experts(stacks, step.activation, x, &self.routes, out);
+        if step.paged {
+            crate::paging::release_rare(&self.pool, stacks, chosen);
+        }
         rows.finish(&self.pool, &step.end, out);
     }
 }
