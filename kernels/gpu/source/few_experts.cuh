@@ -1,4 +1,4 @@
-// The jobs of few_routes.cuh, in two kernels. Each expert is read once, however many tokens chose it.
+// The jobs of few_routes.cuh, in two kernels.
 //
 // `experts_up` computes hidden values, and fetches over PCIe the experts that go to spare slots. `experts_down` computes
 // the rest of the card's share, waits for the host's, and sums.
@@ -36,7 +36,7 @@ template <class Shape> DEVICE u32 pair_of(const Job& job, u32 token) {
     return token * Shape::USED + (job.choices >> 4 * token & 15);
 }
 
-// Several tokens' rows are read again for each task, and the weights would drive them out of the cache. So they go to the
+// Several tokens' rows are read again for each item, and would wait behind its weights. So they go to the
 // ROOM bytes of shared memory that are left, if they fit.
 template <u32 THREADS, u32 ROOM, class In> DEVICE In nearby(In input, u32 rows, u8* room) {
     return ROOM && rows * In::BYTES <= ROOM ? input.template copied<THREADS>(room, rows) : input;
@@ -58,9 +58,7 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
     Gate gate{half ? up_rings : gate_rings, nullptr, warp % HALF};
     Up up{up_rings, nullptr, warp % HALF};
 
-    // In this order, so that `experts_down` can read the jobs before its own wait.
     dependent_wait();
-    dependent_release();
     if (threadIdx.x * 128 < sizeof(*io.jobs)) prefetch_l1((u8*)io.jobs + threadIdx.x * 128);
     if (!ROOM && warp == 1) io.gate_input.warm(0);
     const u32 resident = io.jobs->resident * RUNS, all = io.jobs->all * RUNS;
@@ -71,6 +69,8 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
     const u32 end = fetches ? all : resident, stride = fetches ? fetchers : others;
 
     NO_UNROLL for (u32 item = first, side = 0; item < end; item += stride, side ^= 1) {
+        // Only now, so that `experts_down` can read the jobs before its own wait, and its first weights hold up few others.
+        if (item + stride >= end) dependent_release();
         // Read again after the barrier, as there is no register to spare.
         const Job& job = io.jobs->jobs[item / RUNS];
         float* sums = partials + side * SUMS;
@@ -80,10 +80,10 @@ template <class Shape, u32 ROOM> DEVICE void experts_up(const Exchange<Shape>& i
                 return Rows{(const u8*)slot + offset, min(ROWS, Shape::HIDDEN - run * ROWS)};
             };
             const u32 next = item + stride;
-            stream.next = !fetches && next < end ? rows_of(io.jobs->jobs[next / RUNS].slot, next % RUNS) : Rows{};
+            const Rows follow = !fetches && next < end ? rows_of(io.jobs->jobs[next / RUNS].slot, next % RUNS) : Rows{};
             if (fetches || item == first) stream.start(rows_of(job.slot, item % RUNS));
             stream.partials = sums + half * GATE_SUMS;
-            stream.template run_each<TOKENS>(input, job.tokens, [](u32 token) { return token; });
+            stream.template run_each<TOKENS>(input, job.tokens, follow, [](u32 token) { return token; });
         };
         if (fetches) fetch_run<Shape, THREADS>(io, job, item % RUNS);
         if (Shape::SAME_FORMAT || !half) multiply(gate, gate_input);
@@ -115,9 +115,9 @@ template <class Shape> DEVICE void await_cpu(const Exchange<Shape>& io, u32 tick
 }
 
 // Each block takes the same run of rows of all jobs, in TEAMS of warps that take jobs in turn.
-template <class Shape, u32 TEAMS, u32 ROOM, class End>
+template <class Shape, u32 TEAMS, class End>
 DEVICE void experts_down(const Exchange<Shape>& io, u32 tokens, End end) {
-    using Down = Stream<typename Shape::Down, (TEAMS < Shape::TOKENS * Shape::USED)>;
+    using Down = Stream<typename Shape::Down, (TEAMS < Shape::TOKENS * Shape::USED || Shape::TOKENS > 1)>;
     constexpr u32 THREADS = TEAMS * Down::WARPS * WARP, ROWS = Shape::Down::ROWS, USED = Shape::USED;
     const u32 warp = uniform_warp_index(), team = warp / Down::WARPS;
     const u32 first_row = blockIdx.x * ROWS, rows = max(min((int)ROWS, Shape::WIDTH - (int)first_row), 0);
@@ -143,12 +143,14 @@ DEVICE void experts_down(const Exchange<Shape>& io, u32 tokens, End end) {
     dependent_wait();
 
     if (threadIdx.x < tokens) end.warm(threadIdx.x, first_row);
-    const auto hidden = nearby<THREADS, ROOM>(io.hidden, tokens * USED, shared.next);
+    NO_UNROLL for (u32 index = team; index < jobs.all; index += TEAMS) {
+        io.hidden.warm(pair_of<Shape>(jobs.jobs[index], __ffs(jobs.jobs[index].tokens) - 1));
+    }
     if (team >= jobs.resident) stream.start(rows_of(team));
     NO_UNROLL for (u32 index = team; index < jobs.all; index += TEAMS) {
         const Job job = jobs.jobs[index];
-        stream.next = rows_of(index + TEAMS);
-        stream.template run_each<Shape::TOKENS>(hidden, job.tokens, [&](u32 token) { return pair_of<Shape>(job, token); });
+        const auto pair = [&](u32 token) { return pair_of<Shape>(job, token); };
+        stream.template run_each<Shape::TOKENS>(io.hidden, job.tokens, rows_of(index + TEAMS), pair);
     }
     if (jobs.needs_cpu && threadIdx.x == 0) await_cpu(io, ticket);
     __syncthreads();

@@ -1,6 +1,6 @@
 // The first of three kernels for the routed experts of a few tokens; few_experts.cuh has the others.
 //
-// One block routes all tokens, and makes a job of each distinct expert that the card has or is to fetch. It posts the
+// One block routes all tokens, and makes jobs of the experts that the card has or is to fetch. It posts the
 // choices to the host, whose workers compute the other misses meanwhile. A block for each token prepares its input.
 //
 // Shape has the constants WIDTH, HIDDEN, COUNT, USED, TOKENS (the most in a step), MIXING, BIASED and SAME_FORMAT, the type
@@ -26,7 +26,8 @@ struct alignas(16) Job {
     u16 tokens; // Bit t stands for token t.
 };
 
-// The card's work in one layer. Resident experts come first, and then those to be fetched into spare slots.
+// The card's work in one layer. Resident experts come first, with a job for each of their tokens. Those lie side by side, so
+// that they run together and memory is read once. Then comes one job for each expert to be fetched into a spare slot.
 template <class Shape> struct alignas(16) Jobs {
     u32 resident, all, needs_cpu;
     Job jobs[Shape::TOKENS * Shape::USED];
@@ -74,8 +75,9 @@ template <class Shape> struct Routing {
             }
         };
         u32 resident = 0, missed = 0, shared = 0, placed = 0, fetched = 0;
-        each_expert([&](u32, u32 hits, u32 misses, u32, u32 several) {
-            resident += __popc(hits), missed += __popc(misses), shared += __popc(several);
+        each_expert([&](u32 expert, u32 hits, u32 misses, u32, u32 several) {
+            resident += Shape::TOKENS == 1 ? __popc(hits) : warp_sum(hits >> lane & 1 ? __popc(tokens[expert]) : 0);
+            missed += __popc(misses), shared += __popc(several);
         });
         // The host tells which spare an expert went to by counting, so none may be passed over.
         const u32 spares = __ffs(ballot(lane >= SPARES || !directory.spares[lane % SPARES])) - 1;
@@ -89,12 +91,16 @@ template <class Shape> struct Routing {
             const u32 taken = take(several, for_shared) | take(fetchable & ~several, for_others);
             const u32 turn = fetched + __popc(taken & below);
             Job job{directory.slots[expert], choices[expert], (u16)expert, (u16)tokens[expert]};
-            if (hits >> lane & 1) out->jobs[placed + __popc(hits & below)] = job;
+            const u32 wanting = hits >> lane & 1 ? job.tokens : 0;
+            const u32 upto = Shape::TOKENS == 1 ? __popc(hits & below) + wanting : warp_prefix_sum(__popc(wanting));
+            NO_UNROLL for (u32 left = wanting; left; left &= left - 1) {
+                out->jobs[placed + upto - __popc(left)] = {job.slot, job.choices, job.expert, (u16)(left & -left)};
+            }
             if (taken >> lane & 1) {
                 job.slot = directory.spares[turn], out->jobs[resident + turn] = job;
                 atomic_or(tokens + expert, FETCHED);
             }
-            placed += __popc(hits), fetched += __popc(taken);
+            placed += shuffle(upto, WARP - 1), fetched += __popc(taken);
         });
         if (lane == 0) out->resident = resident, out->all = resident + fetched, out->needs_cpu = missed > fetched;
     }

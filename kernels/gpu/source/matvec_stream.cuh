@@ -12,6 +12,7 @@
 //   STAGES, STAGE    a warp's ring: its stages, and the bytes in each
 //   ALIGNED          whether every task starts at a multiple of 16 bytes
 //   STAGED           whether a product may keep its input in shared memory
+//   PACED            whether its first copies have time, as they overlap the kernels before
 #pragma once
 #include "matvec_input.cuh"
 
@@ -59,8 +60,9 @@ template <class Tile, bool CHAINS = false> struct Stream {
     }
     DEVICE u8* stage(u32 index) const { return rings + (warp * STAGES + index) * Tile::STAGE; }
 
-    // A row's short last chunk takes the start of the next row along, which nothing reads.
-    DEVICE void request(Rows rows, u32 task, u32 index) const {
+    // A row's short last chunk takes the start of the next row along, which nothing reads. PACED copies keep about 16 KB of
+    // a block's under way, since the running kernel's loads would wait behind any more.
+    template <bool PACED = false> DEVICE void request(Rows rows, u32 task, u32 index) const {
         const int first = lane_index() * 16 - skew_of(rows, task);
         const int left = min((int)(rows.count * ROW_BYTES - offset_of(task)), (int)TASK_BYTES) - first;
         const u8* from = rows.weights + ((int)offset_of(task) + first);
@@ -68,6 +70,8 @@ template <class Tile, bool CHAINS = false> struct Stream {
 #if HAS_ASYNC_COPY
             // Through `copy_each`, NVRTC takes up to 7 registers more.
             UNROLL for (int at = 0; at < Tile::STAGE; at += WARP * 16) {
+                constexpr int PACE = ceil_div(32, WARPS) * WARP * 16;
+                if (PACED && at % PACE == 0 && at + WARP * 16 <= Tile::STAGE) copy_commit(), copy_wait();
                 if (at < left) copy_async(stage(index) + lane_index() * 16 + at, from + at);
             }
 #else
@@ -81,59 +85,42 @@ template <class Tile, bool CHAINS = false> struct Stream {
 
     DEVICE void start(Rows rows) {
         own = rows, index = 0;
-        UNROLL for (u32 i = 0; i < STAGES; i++) request(rows, warp + i * WARPS, i);
+        UNROLL for (u32 i = 0; i < STAGES; i++) request<Tile::PACED>(rows, warp + i * WARPS, i);
     }
 
-    // The i-th unit that this lane takes in a task, counted from its row's start.
-    static DEVICE u32 place_of(u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane_index() % LANES; }
-    static DEVICE bool is_unit(u32 place) { return In::UNITS % CHUNK_UNITS == 0 || place < In::UNITS; }
-    static DEVICE auto decode(const u8* row, u32 task, u32 i) {
-        return In::decode(row, i * LANES + lane_index() % LANES, place_of(task, i));
-    }
-
-    // Calls work(task, valid, row, out, release) as each task arrives. Where this lane has a `valid` row, `row` holds its
-    // weights until `release()`, and token t's partial sum goes to out[t · PARTIALS].
-    template <class Work> DEVICE void each_task(Work work) {
-        const u32 own_row = lane_index() / LANES;
-        NO_UNROLL for (u32 task = warp; CHAINS ? task < TURNS * WARPS : row_of(task) < own.count; task += WARPS) {
-            copy_wait<STAGES - 1>();
-            __syncwarp();
-            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(own, task) + own_row * ROW_BYTES;
-            const auto release = [&] {
-                __syncwarp();
-                const u32 ahead = task + STAGES * WARPS;
-                if constexpr (CHAINS) request(ahead < TURNS * WARPS ? own : next, ahead % (TURNS * WARPS), index);
-                else if constexpr (TURNS > STAGES) request(own, ahead, index);
-                else copy_commit();
-            };
-            const bool valid = (TASK_ROWS == 1 && !CHAINS) || row_of(task) + own_row < own.count;
-            work(task, valid, row, partials + task % CHUNKS * Tile::ROWS + row_of(task) + own_row, release);
-            index = index + 1 == STAGES ? 0 : index + 1;
-        }
-        own = next;
-    }
-
-    // Multiplies with the first `tokens` rows of `input`, at most T, and leaves partial sums for `result`. With KEEPS, they
-    // are read once.
+    // Multiplies with the first `tokens` rows of `input`, at most T, and leaves partial sums for `result`, from its row
+    // `first_sum` on. With KEEPS, the input is read once.
     template <u32 T, bool KEEPS> DEVICE void run(auto input, u32 tokens, u32 first_sum = 0) {
         static_assert(T <= LANES && (SAME_CHUNK || !KEEPS));
-        const u32 lane = lane_index() % LANES;
+        const u32 lane = lane_index() % LANES, own_row = lane_index() / LANES;
+        const auto place_of = [&](u32 task, u32 i) { return task % CHUNKS * CHUNK_UNITS + i * LANES + lane; };
         typename In::Unit kept[T][Tile::PER_LANE];
         UNROLL for (u32 i = 0; KEEPS && i < T * Tile::PER_LANE; i++) {
             kept[i % T][i / T] = input.read(min(i % T, tokens - 1), min(place_of(warp, i / T), In::UNITS - 1));
         }
-        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
+
+        NO_UNROLL for (u32 task = warp; CHAINS ? task < TURNS * WARPS : row_of(task) < own.count; task += WARPS) {
+            copy_wait<STAGES - 1>();
+            __syncwarp();
+            const u8* row = (const u8*)__builtin_assume_aligned(stage(index), 16) + skew_of(own, task) + own_row * ROW_BYTES;
+            const bool valid = (TASK_ROWS == 1 && !CHAINS) || row_of(task) + own_row < own.count;
             float sums[T] = {};
             UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
                 const u32 place = place_of(task, i);
-                if (!valid || !is_unit(place)) continue;
-                const auto w = decode(row, task, i);
+                if (!valid || (In::UNITS % CHUNK_UNITS && place >= In::UNITS)) continue;
+                const auto w = In::decode(row, i * LANES + lane, place);
                 UNROLL for (u32 t = 0; t < T; t++) {
                     if constexpr (KEEPS) sums[t] = In::dot(w, kept[t][i], place, sums[t]);
                     else if (t == 0 || t < tokens) sums[t] = In::dot(w, input.read(t, place), place, sums[t]);
                 }
             }
-            release();
+            __syncwarp();
+            const u32 ahead = task + STAGES * WARPS;
+            if constexpr (CHAINS) request(ahead < TURNS * WARPS ? own : next, ahead % (TURNS * WARPS), index);
+            else if constexpr (TURNS > STAGES) request(own, ahead, index);
+            else copy_commit();
+            index = index + 1 == STAGES ? 0 : index + 1;
+
             // Each exchange halves the sums that a lane carries. The order of additions is the same for every T.
             UNROLL for (u32 carried = T / 2; carried > 0; carried /= 2) {
                 const u32 mask = LANES * carried / T;
@@ -143,28 +130,21 @@ template <class Tile, bool CHAINS = false> struct Stream {
                 }
             }
             const float sum = warp_sum<LANES / T>(sums[0]);
-            if (valid && lane % (LANES / T) == 0) out[(first_sum + lane / (LANES / T)) * PARTIALS] = sum;
-        });
+            const u32 token = first_sum + lane / (LANES / T), at = task % CHUNKS * Tile::ROWS + row_of(task) + own_row;
+            if (valid && lane % (LANES / T) == 0) partials[token * PARTIALS + at] = sum;
+        }
+        own = next;
     }
 
-    // The same for the tokens whose bits are set, which are mostly one or two of MOST. Token t has row row_for(t) of `input`
-    // and of the results.
-    template <u32 MOST, class Index> DEVICE void run_each(In input, u32 tokens, Index row_for) {
-        if constexpr (MOST == 1) return run<1, SAME_CHUNK>(input.from(row_for(0)), 1, row_for(0));
-        each_task([&](u32 task, bool valid, const u8* row, float* out, auto release) {
-            UNROLL for (u32 i = 0; i < Tile::PER_LANE; i++) {
-                const u32 place = place_of(task, i);
-                decltype(decode(row, task, i)) w;
-                if (valid && is_unit(place)) w = decode(row, task, i);
-                if (i + 1 == Tile::PER_LANE) release();
-                NO_UNROLL for (u32 left = tokens; left; left &= left - 1) {
-                    const u32 at = row_for(__ffs(left) - 1);
-                    const float part = valid && is_unit(place) ? In::dot(w, input.read(at, place), place, 0.f) : 0.f;
-                    const float sum = warp_sum<LANES>(part);
-                    if (valid && lane_index() % LANES == 0) out[at * PARTIALS] = i ? out[at * PARTIALS] + sum : sum;
-                }
-            }
-        });
+    // The same for each token whose bit is set, of MOST, and then on into the rows that `follow`. Token t has row row_for(t)
+    // of `input` and of the results. There is seldom more than one, and the others find the weights in the cache.
+    template <u32 MOST, class Index> DEVICE void run_each(In input, u32 tokens, Rows follow, Index row_for) {
+        NO_UNROLL do {
+            const u32 at = row_for(MOST == 1 ? 0 : __ffs(tokens) - 1);
+            tokens = MOST == 1 ? 0 : tokens & (tokens - 1);
+            next = tokens ? own : follow;
+            run<1, SAME_CHUNK>(input.from(at), 1, at);
+        } while (tokens);
     }
 
     // The product of a row with a token, once all warps have run.

@@ -24,6 +24,8 @@ pub struct RowTile {
     aligned: bool,
     /// Whether a product keeps its input in shared memory.
     staged: bool,
+    /// Whether its first copies have time.
+    pub paced: bool,
 }
 
 impl RowTile {
@@ -38,7 +40,8 @@ impl RowTile {
         // Long rows of floats would crowd out other blocks for nothing where each value is used once, or not fit at all.
         let crowds = cols > 8192 && (rows == 1 || 4 * cols + 2 * RING > info.capabilities.shared_per_block);
         let staged = !(format.is_float() && crowds);
-        let mut tile = RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true, staged };
+        let mut tile =
+            RowTile { format, cols, rows, warps, lanes, per_lane, stages: 1, aligned: true, staged, paced: false };
         let steps = [rows * format.bytes(cols), 32 / lanes * format.bytes(cols), tile.task_bytes()];
         tile.aligned &= steps.iter().all(|bytes| bytes.is_multiple_of(16));
         // Without asynchronous copies a second stage would hide nothing.
@@ -109,13 +112,13 @@ fn unit(format: Format) -> usize {
 /// The body of a C++ struct.
 impl fmt::Display for RowTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, staged } = self;
+        let RowTile { format, cols, rows, warps, lanes, per_lane, stages, aligned, staged, paced } = self;
         let (chunks, stage) = (self.chunks(), self.stage());
         write!(
             f,
             "{{ using Format = {format:?}; enum : int {{ K = {cols}, ROWS = {rows}, WARPS = {warps}, LANES = {lanes}, \
              PER_LANE = {per_lane}, CHUNKS = {chunks}, STAGES = {stages}, STAGE = {stage}, ALIGNED = {aligned}, \
-             STAGED = {staged} }}; }}"
+             STAGED = {staged}, PACED = {paced} }}; }}"
         )
     }
 }

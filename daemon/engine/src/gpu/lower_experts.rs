@@ -55,7 +55,7 @@ impl Writer<'_, '_> {
         let down_blocks = width.div_ceil(DOWN_ROWS).next_multiple_of(blocks);
         let jobs_bytes = 16 + (24 * most * used).next_multiple_of(16);
         let down_choices = WARPS.map(|warps| {
-            // Several tokens have two or three times the experts of one.
+            // Several tokens have several times the jobs of one.
             let teams = warps.min(used * most.min(2));
             let tile = tile(down, width.div_ceil(down_blocks).next_multiple_of(4), warps / teams)?;
             Ok(((teams, tile), teams * tile.ring_bytes() + tile.sums_bytes(most * used) + jobs_bytes))
@@ -69,11 +69,9 @@ impl Writer<'_, '_> {
         } else {
             limit
         };
-        let room = |taken: usize, row: usize| {
-            if most > 1 { (limit.saturating_sub(taken + STATIC_SHARED) / row).min(most) * row } else { 0 }
-        };
-        let up_room = room(up_shared, input_bytes(gate.format, width));
-        let down_room = room(down_shared, used * input_bytes(down.format, hidden));
+        let row = input_bytes(gate.format, width);
+        let up_room =
+            if most > 1 { (limit.saturating_sub(up_shared + STATIC_SHARED) / row).min(most) * row } else { 0 };
 
         let choose = |[a, b, c]: [usize; 3]| format!("(int i) {{ return i == 0 ? {a} : i == 1 ? {b} : {c}; }}");
         let (activation, biases) = (hearth_gpu::activation_type(*activation), layer.biases);
@@ -123,9 +121,9 @@ impl Writer<'_, '_> {
         self.insert(Task::Answer(self.layer));
         let warps = teams * down_tile.warps;
         let kernel = self.expert_kernel(&common, "experts_end", warps, |code| {
-            format!("experts_down<Shape, {teams}, {down_room}>(io, n, {});", code.end(&step.end))
+            format!("experts_down<Shape, {teams}>(io, n, {});", code.end(&step.end))
         });
-        self.push_wave(kernel, Launch::new([down_blocks, 1, 1], 32 * warps).shared(down_shared + down_room), FEW);
+        self.push_wave(kernel, Launch::new([down_blocks, 1, 1], 32 * warps).shared(down_shared), FEW);
         Ok(())
     }
 

@@ -83,7 +83,10 @@ impl Writer<'_, '_> {
             let own = tiles.iter().map(|tile| tile.product_bytes(tokens)).max().unwrap_or(0);
             Ok(((tokens, warps, tiles), own + floats(tokens * x.norms())))
         });
-        let ((tokens, warps, tiles), shared) = fitting(info, "a product", choices)?;
+        let ((tokens, warps, mut tiles), shared) = fitting(info, "a product", choices)?;
+        let one_wave =
+            shapes.iter().zip(&tiles).map(|(shape, tile)| shape.rows.div_ceil(tile.rows)).sum::<usize>() <= info.sms;
+        tiles.iter_mut().for_each(|tile| tile.paced = one_wave && info.capabilities.dependent_launch);
 
         let published = matches!(self.mode, Mode::Head(_)).then_some(self.plan.output);
         let mut code = self.code();
