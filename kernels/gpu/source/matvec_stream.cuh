@@ -33,6 +33,9 @@ struct Rows {
     u32 count;
 };
 
+// hipRTC chooses between whole structs by their addresses, which keeps them on the stack.
+DEVICE Rows either(bool first, Rows a, Rows b) { return {first ? a.weights : b.weights, first ? a.count : b.count}; }
+
 // One warp's share of the products of some `Rows` with some tokens. With CHAINS, its ring goes on into the `next` ones.
 template <class Tile, bool CHAINS = false> struct Stream {
     using F = typename Tile::Format;
@@ -116,7 +119,7 @@ template <class Tile, bool CHAINS = false> struct Stream {
             }
             __syncwarp();
             const u32 ahead = task + STAGES * WARPS;
-            if constexpr (CHAINS) request(ahead < TURNS * WARPS ? own : next, ahead % (TURNS * WARPS), index);
+            if constexpr (CHAINS) request(either(ahead < TURNS * WARPS, own, next), ahead % (TURNS * WARPS), index);
             else if constexpr (TURNS > STAGES) request(own, ahead, index);
             else copy_commit();
             index = index + 1 == STAGES ? 0 : index + 1;
@@ -142,7 +145,7 @@ template <class Tile, bool CHAINS = false> struct Stream {
         NO_UNROLL do {
             const u32 at = row_for(MOST == 1 ? 0 : __ffs(tokens) - 1);
             tokens = MOST == 1 ? 0 : tokens & (tokens - 1);
-            next = tokens ? own : follow;
+            next = either(tokens, own, follow);
             run<1, SAME_CHUNK>(input.from(at), 1, at);
         } while (tokens);
     }

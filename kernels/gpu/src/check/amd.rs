@@ -41,7 +41,7 @@ pub fn faults(arch: &str, sources: &[Source]) -> Vec<String> {
         let fault = if figure(&code, ".wavefront_size") != Some(32) {
             "is not for waves of 32"
         } else if figure(&code, ".vgpr_spill_count") != Some(0) || (of_bytes || of_halves) && takes.stack > 0 {
-            "spills"
+            "spills, or keeps data on the stack"
         } else {
             &format!("lacks {}", wanted.filter(|instruction| !disassemble(&code).contains(instruction))?)
         };
