@@ -29,6 +29,8 @@ pub struct Costs {
     last: Option<(usize, f64)>,
     /// The time of a guess of the draft block, in steps of one token.
     block: f64,
+    /// The sizes of steps that have run, by bit. The first of each takes long, as a card captures it.
+    known: u32,
     compared: u32,
     choices: u32,
 }
@@ -36,7 +38,7 @@ pub struct Costs {
 impl Costs {
     pub fn new() -> Costs {
         let growth = std::array::from_fn(|index| (1.0 + PRIOR / (1.0 + PRIOR * index as f64)).ln());
-        Costs { growth, last: None, block: BLOCK_PRIOR, compared: 0, choices: 0 }
+        Costs { growth, last: None, block: BLOCK_PRIOR, known: 0, compared: 0, choices: 0 }
     }
 
     /// The time of a step of `tokens`, in steps of one token.
@@ -46,11 +48,13 @@ impl Costs {
 
     /// Learns from a step of any size.
     pub fn record(&mut self, tokens: usize, seconds: f64) {
-        let now = (tokens <= FEW).then(|| (tokens, seconds.max(1e-9).ln()));
+        let (size, known) = (if tokens <= FEW { 1 << tokens } else { 0 }, self.known);
+        self.known |= size;
+        let now = (known & size != 0).then(|| (tokens, seconds.max(1e-9).ln()));
         let Some((a, b)) = std::mem::replace(&mut self.last, now).zip(now).filter(|(a, b)| a.0 != b.0) else { return };
         let (short, long) = if a.0 < b.0 { (a, b) } else { (b, a) };
         let between = &mut self.growth[short.0 - 1..long.0 - 1];
-        // A freak, such as the first step of its size, counts in part.
+        // A freak counts in part.
         let error = (long.1 - short.1 - between.iter().sum::<f64>()).clamp(-0.4, 0.4);
         self.compared = (self.compared + 1).min(SETTLED);
         let change = error / f64::from(self.compared + 2) / between.len() as f64;

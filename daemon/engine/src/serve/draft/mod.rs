@@ -191,4 +191,45 @@ mod tests {
         }
         assert!(checked[0] > 2200 && checked[1] < 100, "{checked:?} of 2,400 and 600");
     }
+
+    /// The speed of a model's second to fourth reply against that without guesses, where a further token adds `slope`
+    /// to a step, and a wrong one `wrong` more. The first step of each size takes long, as on a card.
+    fn early_speedup(slope: f64, wrong: f64, seed: u64) -> f64 {
+        let (mut costs, mut random, mut tried, mut time) =
+            (Costs::new(), fastrand::Rng::with_seed(seed), [false; FEW], 0.0);
+        let mut normal = move || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
+        for reply in 0..4 {
+            let (mut drafter, mut text) = (Drafter::new(), vec![0]);
+            costs.record(64, 8.0);
+            while text.len() < 256 {
+                drafter.guess(&text, &[], 256 - text.len(), FEW);
+                // The right token leads the best other one four times in five.
+                let ask = |_, before: &[u32]| {
+                    let (lead, at) = (1.1 + 1.3 * normal(), (text.len() + before.len()) as u32);
+                    Ok(if lead > 0.0 { (at, lead) } else { (u32::MAX, (0.4 * normal()).abs().min(-lead)) })
+                };
+                let (counts, made) = settle(&mut costs, 1, &mut [&mut drafter], ask).unwrap();
+                let right = drafter.guesses[..counts[0]].iter().take_while(|&&guess| guess != u32::MAX).count();
+                let first = if std::mem::replace(&mut tried[counts[0]], true) { 0.0 } else { 4.0 };
+                let usual = 1.0 + slope * counts[0] as f64 + wrong * (counts[0] - right) as f64;
+                let (step, making) = (usual * (1.0 + 0.3 * slope * f64::from(normal())) + first, 0.09 * made as f64);
+                costs.record(1 + counts[0], step);
+                costs.record_block(made, making);
+                time += if reply > 0 { step + making } else { 0.0 };
+                for _ in 0..=right {
+                    text.push(text.len() as u32);
+                    drafter.follow(&text);
+                }
+            }
+        }
+        3.0 * 256.0 / time
+    }
+
+    #[test]
+    fn first_replies_gain_although_the_first_step_of_each_size_is_slow() {
+        for (slope, wrong, least) in [(0.18, 0.0, 1.7), (0.4, 0.25, 1.2)] {
+            let mean = (0..20).map(|seed| early_speedup(slope, wrong, seed)).sum::<f64>() / 20.0;
+            assert!(mean > least, "slope {slope}: {mean}");
+        }
+    }
 }
