@@ -75,7 +75,8 @@ class Judge:
     """
 
     def __init__(self, cold: Client, model: str) -> None:
-        self.model, self.gaps, self.unrelated = model, [], 0.0
+        self.model, self.unrelated = model, 0.0
+        self.gaps: list[float] = []
         self.faults: list[str] = []
         if COUNTING:
             prompts = ([*text(random.Random(f"unrelated {seed}"), 64 * SCALE), 5000] for seed in range(2))
