@@ -18,6 +18,8 @@ from .replies import Judge, Reply, chat, complete, text
 from .subjects import BUDGET, CHOSEN, COUNTING, NO_CACHE, PAIR, SCALE, card, complaints, launch, say
 
 TURNS, SWITCH, RESTART, KILL = 20, 6, 10, 15
+# Seconds of idleness after which the daemon writes to disk.
+QUIET = 0.3
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}[assistant]\n"
 Turn = Callable[[Client], Reply]
 
@@ -73,7 +75,7 @@ def test_only_what_is_new_is_read(
     daemon, cold = (launch(serve, models, template=str(template), **more) for more in ({}, NO_CACHE))
     size = max(120, 50 * SCALE) if long else 30 if COUNTING else 10
     client, side, other = kind(model, size), random.Random(3), next(iter(PAIR.keys() - {model}))
-    judge, known, read_before, cached = Judge(cold.tcp, model), 0, 0, 0
+    judge, known, read_before, cached, replied = Judge(cold.tcp, model), 0, 0, 0, 0.0
     for number in range(TURNS):
         assert not complaints(daemon)
         if number == SWITCH:
@@ -83,11 +85,11 @@ def test_only_what_is_new_is_read(
             assert daemon.stop() == 0
             daemon.start()
         elif number == KILL:
-            wait_for(partial(is_saved, daemon.state_dir / "prompts", time.time() + 0.1), 90)
+            wait_for(partial(is_saved, daemon.state_dir / "prompts", replied, time.time()), 90)
             daemon.stop(signal.SIGKILL)
             daemon.start()
         turn = client.turn()
-        reply = turn(daemon.tcp)
+        reply, replied = turn(daemon.tcp), time.time()
         if long or number in (SWITCH, KILL):
             fresh = turn(cold.tcp)
             assert fresh.cached == 0
@@ -107,7 +109,11 @@ def test_only_what_is_new_is_read(
     assert cached >= 0.95 * read_before and not judge.faults, judge.faults
 
 
-def is_saved(folder: Path, since: float) -> bool:
-    """Whether an idle daemon has added to the folder since a time, and then stopped."""
+def is_saved(folder: Path, replied: float, idle: float) -> bool:
+    """Whether the daemon has added to the folder since its reply, and has stopped although it is idle.
+
+    It may have written all before the side request, whose own state can be too short to be worth writing.
+    """
     changed = folder.stat().st_mtime
-    return since < changed < time.time() - (3 if CHOSEN else 0.15) and not any(folder.glob("*.part"))
+    still = time.time() - max(changed, idle + QUIET)
+    return replied < changed and still > (3 if CHOSEN else 0.15) and not any(folder.glob("*.part"))
