@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import platform
 import random
 import signal
 import statistics
@@ -26,6 +27,8 @@ LIMITS = {"cache_gpu_mib": 2 * UNIT, "cache_ram_mib": 2 * UNIT, "cache_disk_mib"
 LIMITS |= {"cache_disk_mib_per_hour": 50_000}
 # How much more of each there may be at the end than after the first rounds: a factor, and what is added.
 GROWTH = {"private MiB": (1.1, 8), "GPU MiB": (1, 32), "threads": (1, CLIENTS), "descriptors": (1, 8)}
+# A field that makes a request large.
+LARGE = {"metadata": {str(key): "x" * 10_000 for key in range(1200)}}
 
 
 @dataclass
@@ -103,13 +106,14 @@ class Crowd:
         if self.saves % 4 == 1:
             self.daemon.unix.call("/admin/unload", {"model": self.source.choice(list(PAIR))})
 
-    def rest(self) -> dict[str, int]:
+    def rest(self, pause: float) -> dict[str, int]:
         """The daemon's footprint, always in the same state: both models used in turn, and the cache empty."""
         save(self.daemon, **LIMITS, context=SCALE * 3500)
         wait_for(lambda: self.daemon.unix.call("/admin/models")["models"][0]["context"] == SCALE * 3500)
         for case in self.cases[0], self.cases[-1]:
             case.check(self.daemon.unix)
         self.daemon.unix.call("/admin/cache/clear", {})
+        time.sleep(pause)
         return footprint(self.daemon)
 
     def __str__(self) -> str:
@@ -137,7 +141,7 @@ def test_soak(serve: Serve, cases: list[Case], long: bool) -> None:
         crowd.run(seconds / rounds)
         for line in (crowd.failures[known:] + complaints(crowd.daemon))[:6]:
             say(line)
-        rests.append(crowd.rest())
+        rests.append(crowd.rest(pause=2 if rounds > 1 else 0))
         say(f"round {number + 1} of {rounds}: {crowd}; peak GPU MiB {crowd.peak_gpu_mib}; at rest {rests[-1]}")
         say(verdicts(cases))
     assert crowd.checked and not crowd.failures and not faults(cases) and not complaints(crowd.daemon)
@@ -146,6 +150,16 @@ def test_soak(serve: Serve, cases: list[Case], long: bool) -> None:
         assert rests[-1][what] <= max(rest[what] for rest in rests[: max(1, rounds // 3)]) * factor + more, what
     if BUDGET and not crowd.peak_gpu_mib:
         pytest.skip("all else holds, but nvidia-smi does not list the daemon's GPU memory")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep what they see fit")
+def test_an_idle_daemon_gives_freed_memory_back(serve: Serve) -> None:
+    daemon, model = launch(serve, **NO_CACHE), next(iter(PAIR))
+    complete(daemon.tcp, model, [1])
+    before = footprint(daemon)["private MiB"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: daemon.tcp.call("/v1/completions", completion(model, [1], 1) | LARGE), range(8)))
+    wait_for(lambda: footprint(daemon)["private MiB"] < before + 8, 10)
 
 
 def test_kills_leave_a_cache_that_is_safe(serve: Serve, cases: list[Case], long: bool) -> None:

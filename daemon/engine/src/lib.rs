@@ -6,6 +6,7 @@ mod cpu;
 mod forecast;
 mod gpu;
 mod hardware;
+mod heap;
 mod logits;
 mod machine;
 mod paging;

@@ -154,6 +154,8 @@ impl Worker {
                 (0..RETRIES).map(|_| load()).find(|outcome| !matches!(outcome, Err(Error::Full))).unwrap_or_else(load)
             });
             sender.send(attempt.unwrap_or_else(|panic| Err(Error::Unfit(panic)))).ok();
+            // A busy engine may never rest, and each load leaves its waste in another heap.
+            crate::heap::trim();
         })?;
         self.shared.turn.send_replace(None);
         let outcome = outcome.recv_timeout(limit);
@@ -197,6 +199,7 @@ impl Worker {
         }
         let name = resident.model.name.clone();
         drop(resident);
+        self.freed = Some(Instant::now());
         self.give_back();
         log::info!(model = name.as_str(); "unloaded {name}");
         let answers: Vec<_> = self.unloading.extract_if(.., |(waited_for, _)| *waited_for == name).collect();

@@ -15,6 +15,7 @@ use super::resident::Resident;
 use super::sequence::Sequence;
 use super::share::Watch;
 use super::{Counters, EngineError, EngineStatus, ModelStatus, Settings};
+use crate::heap;
 use crate::machine::MachineOptions;
 
 /// How old the status may get while requests run.
@@ -23,6 +24,8 @@ const STATUS_AGE: Duration = Duration::from_millis(250);
 const USES_AGE: Duration = Duration::from_secs(60);
 /// The time that a stop may spend on writing the prompt cache.
 const FLUSH: Duration = Duration::from_secs(20);
+/// Idle time before freed memory is given back, so that requests in a row reuse it.
+const REST: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     pub shared: Arc<Shared>,
@@ -41,6 +44,8 @@ pub struct Worker {
     pub uses: Folder,
     uses_saved: Option<(Instant, u64)>,
     published: Instant,
+    /// When memory was last freed, unless it has been given back since.
+    pub freed: Option<Instant>,
     /// The `spent` of the model that last had a turn.
     spent: f64,
     /// When a stop stops waiting for requests.
@@ -50,6 +55,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(shared: Arc<Shared>, mut cache: Cache) -> Worker {
+        heap::bound();
         cache.take_stock();
         let settings = shared.settings.borrow().clone();
         Worker {
@@ -67,6 +73,7 @@ impl Worker {
             fault: None,
             uses_saved: None,
             published: Instant::now(),
+            freed: None,
             spent: 0.0,
             deadline: None,
             stoppers: vec![],
@@ -127,6 +134,7 @@ impl Worker {
             Command::List(answer) => drop(answer.send(self.cache.list())),
             Command::Clear(name, answer) => {
                 let removed = self.cache.clear(name.as_deref());
+                self.freed = Some(Instant::now());
                 self.publish(None);
                 answer.send(removed).ok();
             }
@@ -148,8 +156,11 @@ impl Worker {
     }
 
     fn sleep(&mut self, inbox: &mpsc::Receiver<Command>) {
+        if self.freed.take_if(|freed| freed.elapsed() >= REST).is_some() {
+            heap::trim();
+        }
         let expiries = self.residents.iter().filter_map(|it| it.expires(self.settings.of(&it.model.name)));
-        let due = expiries.chain(self.cache.due()).chain(self.watch.due).min();
+        let due = expiries.chain(self.cache.due()).chain(self.watch.due).chain(self.freed.map(|at| at + REST)).min();
         self.shared.turn.send_replace(None);
         let timeout = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
         if let Ok(command) = inbox.recv_timeout(timeout) {
@@ -242,6 +253,9 @@ impl Worker {
     /// Updates the status, and then lets the sequences that are over say so.
     pub fn publish(&mut self, loading: Option<&str>) {
         let ended = std::mem::take(&mut self.ended);
+        if !ended.is_empty() {
+            self.freed = Some(Instant::now());
+        }
         for sequence in ended.iter().filter(|sequence| !sequence.tokens.is_empty()) {
             match &sequence.outcome {
                 None => self.counters.cancelled += 1,
